@@ -1,0 +1,1 @@
+"""RDMA for Python's event loops."""

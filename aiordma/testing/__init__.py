@@ -1,0 +1,1 @@
+"""Test RDMA code without a NIC."""
