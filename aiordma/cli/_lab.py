@@ -1,0 +1,98 @@
+"""``aiordma lab``: run a command on Soft-RoCE."""
+
+import re
+import signal
+import sys
+from pathlib import Path
+
+import click
+
+_MIN_MEMORY_MIB = 256
+
+
+def _mebibytes(context: click.Context, parameter: click.Parameter, text: str) -> int:
+    match = re.fullmatch(r"(\d+)([MG])(?:i?B)?", text, re.IGNORECASE)
+    if not match:
+        raise click.BadParameter(f"{text!r} is not a size such as 512M or 2G.")
+    size = int(match[1]) * (1024 if match[2] in "Gg" else 1)
+    if size < _MIN_MEMORY_MIB:
+        raise click.BadParameter(f"a guest needs at least {_MIN_MEMORY_MIB}M.")
+    return size
+
+
+@click.command(context_settings={"allow_interspersed_args": False, "show_default": True})
+@click.option(
+    "--hosts",
+    type=click.IntRange(1, 2),
+    default=1,
+    help="Guests to boot. With 2, `lab-peer COMMAND` runs a command on the second.",
+)
+@click.option(
+    "--timeout",
+    type=click.IntRange(0, 10**9),
+    default=1800,
+    metavar="SECONDS",
+    help="Stop the guests after this long, boot included; 0 for no limit.",
+)
+@click.option("--cpus", type=click.IntRange(1, 255), default=2, help="CPUs of each guest.")
+@click.option(
+    "--memory", default="2G", callback=_mebibytes, metavar="SIZE", help="Memory of each guest."
+)
+@click.option(
+    "--kernel",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
+    help="A boot/vmlinuz-RELEASE to boot, with its lib/modules/RELEASE under the same root. "
+    "By default an installed kernel is used, or Debian's newest is fetched and cached.",
+)
+@click.option(
+    "--writable",
+    type=click.Path(exists=True, file_okay=False, writable=True, resolve_path=True, path_type=Path),
+    multiple=True,
+    help="Let writes under this directory reach the host. May be repeated.",
+)
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def lab(
+    hosts: int,
+    timeout: int,
+    cpus: int,
+    memory: int,
+    kernel: Path | None,
+    writable: tuple[Path, ...],
+    command: tuple[str, ...],
+) -> None:
+    """Run COMMAND on Soft-RoCE, with no RDMA NIC.
+
+    COMMAND runs as root in a QEMU guest that has the RDMA device rxe0 and no network to the
+    outside. It gets your files, working directory, environment and standard streams. What it
+    writes to files is discarded, except under --writable. The device's addresses are in
+    $AIORDMA_LAB_ADDRESS and $AIORDMA_LAB_ADDRESS6.
+
+    The exit status is COMMAND's, or 124 at the time limit, or 125 if the lab itself fails.
+
+    \b
+    Examples:
+      aiordma lab -- ibv_devinfo
+      aiordma lab --writable reports -- pytest --junitxml reports/junit.xml
+      aiordma lab --hosts 2 -- lab-peer rdma link
+    """
+    # Imported here, so that the other subcommands do not pay for it.
+    from aiordma.testing._lab import LabError, Options, run
+
+    # As exceptions, these signals stop the guests and remove the run's files on the way out.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda received, frame: sys.exit(128 + received))
+
+    options = Options(
+        hosts=hosts,
+        timeout=timeout or None,
+        cpus=cpus,
+        memory_mib=memory,
+        kernel=kernel,
+        writable=writable,
+    )
+    try:
+        sys.exit(run(command, options))
+    except LabError as error:
+        click.echo(f"aiordma lab: {error}", err=True)
+        sys.exit(error.status)

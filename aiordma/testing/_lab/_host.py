@@ -1,0 +1,76 @@
+"""What the lab needs from the host: its programs and a cache directory."""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+from ._errors import LabError
+
+QEMU = "qemu-system-x86_64"
+
+_PACKAGES = {
+    QEMU: "qemu-system-x86",
+    "busybox": "busybox-static",
+    "modprobe": "kmod",
+    "rdma": "iproute2",
+    "setpriv": "util-linux",
+    "zstd": "zstd",
+}
+
+
+def search_path() -> str:
+    """The caller's PATH, followed by the directories that only root usually has on it."""
+    entries = os.environ.get("PATH", os.defpath).split(os.pathsep)
+    return os.pathsep.join(entries + [d for d in ("/usr/sbin", "/sbin") if d not in entries])
+
+
+def find(program: str) -> str:
+    path = shutil.which(program, path=search_path())
+    if path is None:
+        raise LabError(f"{program} is not on PATH")
+    return os.path.abspath(path)
+
+
+def call(program: str, *arguments: str | Path, cwd: Path | None = None) -> str:
+    """Run a program and return its output."""
+    result = subprocess.run(
+        [find(program), *arguments],
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="surrogateescape",
+    )
+    if result.returncode:
+        raise LabError(f"{program} failed: {result.stderr.strip()}")
+    return result.stdout
+
+
+def check() -> None:
+    """Name everything that is missing at once, with the command that installs it."""
+    if platform.machine() != "x86_64":
+        raise LabError(f"the lab needs an x86-64 host, and this one is {platform.machine()}")
+    missing = [name for name in _PACKAGES if not shutil.which(name, path=search_path())]
+    if missing:
+        packages = " ".join(_PACKAGES[name] for name in missing)
+        raise LabError(
+            f"cannot find {', '.join(missing)}. To install: sudo apt-get install {packages}"
+        )
+    # The initramfs has no C library. ldd succeeds only on a program that needs one.
+    if subprocess.run([find("ldd"), find("busybox")], capture_output=True).returncode == 0:
+        raise LabError(
+            f"{find('busybox')} is not a static build. "
+            "To install one: sudo apt-get install busybox-static"
+        )
+
+
+def cache_directory() -> Path:
+    try:
+        import platformdirs
+    except ImportError:
+        raise LabError("cannot find platformdirs. To install: pip install 'aiordma[lab]'") from None
+    path = platformdirs.user_cache_path("aiordma") / "lab"
+    path.mkdir(parents=True, exist_ok=True)
+    return path

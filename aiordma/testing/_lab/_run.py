@@ -1,0 +1,149 @@
+"""A run from start to end: boot the guests, run the command, stop the guests."""
+
+import dataclasses
+import math
+import os
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from . import _host, _init, _initramfs, _kernel, _relay
+from ._errors import LabError, TimeLimitError
+from ._guest import Guest
+from ._kernel import Kernel
+from ._options import Options
+
+_KVM_PROBE_SECONDS = 15
+
+
+class _Deadline:
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds = seconds
+        self._start = time.monotonic()
+
+    def remaining(self) -> float | None:
+        if self._seconds is None:
+            return None
+        if (left := self._start + self._seconds - time.monotonic()) <= 0:
+            raise self.error()
+        return left
+
+    def error(self) -> TimeLimitError:
+        return TimeLimitError(f"stopped at the time limit of {self._seconds:g} s (see --timeout)")
+
+
+def run(command: Sequence[str], options: Options) -> int:
+    """Run `command` in the lab on this process's standard streams, and return its exit status.
+
+    Raises:
+        LabError: something is missing, a guest died or time ran out.
+    """
+    try:
+        _relay.reserve_standard_fds()
+        _check_directories(options)
+        _host.check()
+        kernel = _kernel.choose(options.kernel)
+        kvm = _kvm_works(kernel, options)
+        deadline = _Deadline(options.timeout)
+        with _boot(command, options, kernel, deadline, kvm=kvm) as first:
+            return _converse(first, deadline)
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        raise LabError(str(error)) from error
+
+
+def _check_directories(options: Options) -> None:
+    for directory in (Path.cwd(), *options.writable):
+        if any(directory.is_relative_to(own) for own in ("/dev", "/proc", "/sys")):
+            raise LabError(f"a guest cannot see {directory}: it has its own /dev, /proc and /sys")
+    if Path("/") in options.writable:
+        raise LabError("/ cannot be --writable: name the directories that the command writes to")
+
+
+def _kvm_works(kernel: Kernel, options: Options) -> bool:
+    """Some nested hypervisors offer a KVM whose guests crash, and only a boot shows it."""
+    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
+        return False
+    verdict = _host.cache_directory() / f"kvm-{os.uname().release}-{kernel.release}"
+    if not verdict.exists():
+        plain = dataclasses.replace(options, hosts=1, cpus=2, memory_mib=512, writable=())
+        try:
+            with _boot(["true"], plain, kernel, _Deadline(_KVM_PROBE_SECONDS), kvm=True):
+                answer = "works"
+        except LabError:
+            answer = "broken"
+        draft = verdict.with_name(f"partial-{os.getpid()}")
+        draft.write_text(answer)
+        draft.replace(verdict)
+    return verdict.read_text() == "works"
+
+
+@contextmanager
+def _boot(
+    command: Sequence[str], options: Options, kernel: Kernel, deadline: _Deadline, *, kvm: bool
+) -> Iterator[Guest]:
+    """Yield the first guest once every guest is ready."""
+    with ExitStack() as stack:
+        work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aiordma-lab-")))
+        modules = kernel.module_files("dummy" if options.hosts == 1 else "virtio_net")
+        # Two hosts have two cables: one for RDMA, and one for lab-peer.
+        count = 2 if options.hosts == 2 else 0
+        cables = [socket.socketpair(type=socket.SOCK_DGRAM) for _ in range(count)]
+        guests = []
+        for host in range(1, options.hosts + 1):
+            scripts = _init.files(host, command, options, kernel)
+            initramfs = _initramfs.build(work / f"host{host}", modules, scripts)
+            links = [cable[host - 1] for cable in cables]
+            guest = Guest(host, kernel.image, initramfs, links, options, kvm=kvm)
+            guests.append(stack.enter_context(closing(guest)))
+        for guest in guests:
+            if not _read_line(guest, deadline):
+                raise _died(guest, "while booting")
+        yield guests[0]
+
+
+def _converse(guest: Guest, deadline: _Deadline) -> int:
+    control = guest.ports["control"]
+    _relay.forward_input(guest.ports["stdin"])
+    outputs = [
+        _relay.Output(guest.ports["stdout"], 1, control),
+        _relay.Output(guest.ports["stderr"], 2, control),
+    ]
+    control.sendall(b"go\n")
+    report = [int(word) for word in _read_line(guest, deadline).split()]
+    for output, size in zip(outputs, report[1:] or [math.inf] * 2, strict=True):
+        if not any(each.error for each in outputs) and not output.wait(size, deadline.remaining()):
+            raise deadline.error()
+    for output in outputs:
+        if output.error:
+            raise output.error
+    if not report:
+        raise _died(guest, "before the command ended")
+    return report[0]
+
+
+def _read_line(guest: Guest, deadline: _Deadline) -> bytes:
+    """The guest's next line on its control port, or nothing if it has died."""
+    control = guest.ports["control"]
+    line = b""
+    while not line.endswith(b"\n"):
+        control.settimeout(deadline.remaining())
+        try:
+            data = control.recv(256)
+        except TimeoutError:
+            raise deadline.error() from None
+        except ConnectionResetError:
+            data = b""
+        if not data:
+            return b""
+        line += data
+    return line
+
+
+def _died(guest: Guest, when: str) -> LabError:
+    return LabError(f"host {guest.host} died {when}. Its console ends:\n{guest.console_tail()}")
