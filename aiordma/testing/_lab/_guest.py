@@ -9,14 +9,14 @@ from . import _host
 from ._init import PORTS
 from ._options import Options
 
-# A guest holds nothing to protect from its own root, and each of these costs time.
+# A guest holds nothing to protect from its own root, so checks and hardening only cost time.
+# With norandmaps, QEMU can reuse one process's translated code for the next.
 _KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet panic=-1 mitigations=off nokaslr init_on_alloc=0 audit=0 apparmor=0 "
-    "cryptomgr.notests no_timer_check tsc=reliable nowatchdog"
+    "cryptomgr.notests no_timer_check tsc=reliable nowatchdog norandmaps"
 )
 
-# Nehalem is the least that x86-64-v2 wheels run on: emulated AVX is slower than none.
-# With rdrand, the kernel has entropy at once.
+# Nehalem is the least that x86-64-v2 wheels run on. With rdrand, the kernel has entropy at once.
 _EMULATED = ("-accel", "tcg,thread=multi", "-cpu", "Nehalem,+rdrand")
 _KVM = ("-accel", "kvm", "-cpu", "host")
 
@@ -69,6 +69,10 @@ class Guest:
             )
         for each in inherited:
             each.close()
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
 
     def console_tail(self) -> str:
         lines = self._console.read_text(errors="replace").splitlines()

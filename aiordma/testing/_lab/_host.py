@@ -16,7 +16,6 @@ _PACKAGES = {
     "modprobe": "kmod",
     "rdma": "iproute2",
     "setpriv": "util-linux",
-    "zstd": "zstd",
 }
 
 
@@ -29,7 +28,7 @@ def search_path() -> str:
 def find(program: str) -> str:
     path = shutil.which(program, path=search_path())
     if path is None:
-        raise LabError(f"{program} is not on PATH")
+        raise LabError(f"cannot find {program}")
     return os.path.abspath(path)
 
 
@@ -48,16 +47,21 @@ def call(program: str, *arguments: str | Path, cwd: Path | None = None) -> str:
     return result.stdout
 
 
+def require(packages: dict[str, str]) -> None:
+    """Name every missing program at once, with the command that installs their packages."""
+    missing = [name for name in packages if not shutil.which(name, path=search_path())]
+    if missing:
+        names = " ".join(packages[name] for name in missing)
+        raise LabError(
+            f"cannot find {', '.join(missing)}. To install: sudo apt-get install {names}"
+        )
+
+
 def check() -> None:
-    """Name everything that is missing at once, with the command that installs it."""
+    """Raise unless this host can boot a guest."""
     if platform.machine() != "x86_64":
         raise LabError(f"the lab needs an x86-64 host, and this one is {platform.machine()}")
-    missing = [name for name in _PACKAGES if not shutil.which(name, path=search_path())]
-    if missing:
-        packages = " ".join(_PACKAGES[name] for name in missing)
-        raise LabError(
-            f"cannot find {', '.join(missing)}. To install: sudo apt-get install {packages}"
-        )
+    require(_PACKAGES)
     # The initramfs has no C library. ldd succeeds only on a program that needs one.
     if subprocess.run([find("ldd"), find("busybox")], capture_output=True).returncode == 0:
         raise LabError(

@@ -77,8 +77,14 @@ ip address add {address6}/64 dev {interface}
 ip link set {interface} up
 {rdma} link add rxe0 type rxe netdev {interface}
 
+# The kernel brings the port up, fills the GID table and names the ports in the background.
+await() {{ until grep -qs "$@"; do usleep 1000; done; }}
+await ACTIVE /sys/class/infiniband/rxe0/ports/1/state
+await {gid} /sys/class/infiniband/rxe0/ports/1/gids/[0-3]
+await {gid6} /sys/class/infiniband/rxe0/ports/1/gids/[0-3]
+await control /sys/class/virtio-ports/*/name
+
 cd {home}
-until grep -qsx control /sys/class/virtio-ports/*/name; do usleep 1000; done
 for port in /sys/class/virtio-ports/*; do
     read name <$port/name
     ln -s /dev/${{port##*/}} $name.port
@@ -107,13 +113,14 @@ cat stdin.port >stdin &
 (exec <stdin >stdout 2>stderr 3>&- && cd {cwd} && exec setsid {command})
 status=$?
 
-# What the command left running may hold its output open. Only this script is in session 0.
+# What the command left running may hold its output open. Only this script and the kernel's
+# threads are in session 0.
 until [ "$survivors" = none ]; do
     survivors=none
     for process in /proc/[0-9]*; do
         read -r stat <$process/stat || continue
         set -- ${{stat##*) }}
-        if [ $4 != 0 ] && [ $1 != Z ]; then kill -9 ${{process##*/}}; survivors=some; fi
+        [ $4 != 0 ] && kill -9 ${{process##*/}} && [ $1 != Z ] && survivors=some
     done
 done 2>/dev/null
 wait $relays
@@ -132,6 +139,8 @@ def files(host: int, command: Sequence[str], options: Options, kernel: Kernel) -
         interface=_network.INTERFACE,
         address=_network.address(host),
         address6=_network.address6(host),
+        gid=_network.gid(_network.address(host)),
+        gid6=_network.gid(_network.address6(host)),
         rdma=shlex.quote(_host.find("rdma")),
     )
     scripts = {"init": _boot(options, kernel)}

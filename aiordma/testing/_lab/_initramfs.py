@@ -46,5 +46,6 @@ def _unpack(module: Path) -> bytes:
         case ".gz":
             return gzip.decompress(module.read_bytes())
         case ".zst":
+            _host.require({"zstd": "zstd"})
             return subprocess.check_output([_host.find("zstd"), "-dc", module])
     return module.read_bytes()

@@ -1,5 +1,7 @@
 """Names and addresses inside the lab. Hosts are numbered from 1."""
 
+import socket
+
 INTERFACE = "lab0"
 CONTROL_INTERFACE = "control0"
 
@@ -18,6 +20,11 @@ def address6(host: int) -> str:
 
 def control_address(host: int) -> str:
     return f"10.47.1.{host}"
+
+
+def gid(ip: str) -> str:
+    """The RoCE GID of an address, as sysfs prints it."""
+    return socket.inet_pton(socket.AF_INET6, ip if ":" in ip else f"::ffff:{ip}").hex(":", 2)
 
 
 def variables(host: int, hosts: int) -> dict[str, str]:

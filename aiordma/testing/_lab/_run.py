@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import socket
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -49,8 +50,13 @@ def run(command: Sequence[str], options: Options) -> int:
         kernel = _kernel.choose(options.kernel)
         kvm = _kvm_works(kernel, options)
         deadline = _Deadline(options.timeout)
-        with _boot(command, options, kernel, deadline, kvm=kvm) as first:
-            return _converse(first, deadline)
+        with _boot(command, options, kernel, deadline, kvm=kvm) as (first, *others):
+            status = _converse(first, deadline)
+            # A command may power a peer off on purpose, so this is news only after a failure.
+            for peer in others:
+                if status and not peer.alive:
+                    print(f"aiordma lab: {_died(peer, 'during the run')}", file=sys.stderr)
+            return status
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except OSError as error:
@@ -86,8 +92,8 @@ def _kvm_works(kernel: Kernel, options: Options) -> bool:
 @contextmanager
 def _boot(
     command: Sequence[str], options: Options, kernel: Kernel, deadline: _Deadline, *, kvm: bool
-) -> Iterator[Guest]:
-    """Yield the first guest once every guest is ready."""
+) -> Iterator[list[Guest]]:
+    """Yield the guests once all are ready."""
     with ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aiordma-lab-")))
         modules = kernel.module_files("dummy" if options.hosts == 1 else "virtio_net")
@@ -102,9 +108,15 @@ def _boot(
             guest = Guest(host, kernel.image, initramfs, links, options, kvm=kvm)
             guests.append(stack.enter_context(closing(guest)))
         for guest in guests:
-            if not _read_line(guest, deadline):
-                raise _died(guest, "while booting")
-        yield guests[0]
+            try:
+                if not _read_line(guest, deadline):
+                    raise _died(guest, "while booting")
+            except TimeLimitError as error:
+                raise TimeLimitError(
+                    f"{error}, while host {guest.host} was booting. "
+                    f"Its console ends:\n{guest.console_tail()}"
+                ) from None
+        yield guests
 
 
 def _converse(guest: Guest, deadline: _Deadline) -> int:
@@ -116,7 +128,9 @@ def _converse(guest: Guest, deadline: _Deadline) -> int:
     ]
     control.sendall(b"go\n")
     report = [int(word) for word in _read_line(guest, deadline).split()]
-    for output, size in zip(outputs, report[1:] or [math.inf] * 2, strict=True):
+    # A guest that died gave no sizes: take all that it wrote.
+    sizes: Sequence[float] = report[1:] if report else (math.inf, math.inf)
+    for output, size in zip(outputs, sizes, strict=True):
         if not any(each.error for each in outputs) and not output.wait(size, deadline.remaining()):
             raise deadline.error()
     for output in outputs:
