@@ -35,7 +35,7 @@ class Guest:
         kvm: bool,
     ) -> None:
         self.host = host
-        self._console = initramfs.with_suffix(".console")
+        self._console = initramfs.with_suffix(".console").open("a+b")
         pairs = {name: socket.socketpair() for name in PORTS}
         self.ports = {name: ours for name, (ours, _) in pairs.items()}
 
@@ -58,15 +58,14 @@ class Guest:
             argv += ["-device", f"virtio-net-pci,netdev=net{index},mac={mac},romfile="]
 
         inherited = [*links, *(theirs for _, theirs in pairs.values())]
-        with self._console.open("wb") as console:
-            self._process = subprocess.Popen(
-                argv,
-                stdin=subprocess.DEVNULL,
-                stdout=console,
-                stderr=console,
-                pass_fds=[each.fileno() for each in inherited],
-                start_new_session=True,
-            )
+        self._process = subprocess.Popen(
+            argv,
+            stdin=subprocess.DEVNULL,
+            stdout=self._console,
+            stderr=self._console,
+            pass_fds=[each.fileno() for each in inherited],
+            start_new_session=True,
+        )
         for each in inherited:
             each.close()
 
@@ -75,12 +74,16 @@ class Guest:
         return self._process.poll() is None
 
     def console_tail(self) -> str:
-        lines = self._console.read_text(errors="replace").splitlines()
-        return "\n".join(f"  {line}" for line in lines[-40:] if line) or "  (nothing)"
+        self._console.seek(0)
+        lines = self._console.read().decode(errors="replace").splitlines()
+        # A stack trace's guessed frames can be so many that they push the cause out of view.
+        kept = [line for line in lines if line and "]  ? " not in line]
+        return "\n".join(f"  {line}" for line in kept[-60:]) or "  (nothing)"
 
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
+        self._console.close()
         for port in self.ports.values():
             port.close()
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -116,6 +117,8 @@ def _boot(
                     f"{error}, while host {guest.host} was booting. "
                     f"Its console ends:\n{guest.console_tail()}"
                 ) from None
+        # The scripts hold the caller's environment. Gone now, they cannot outlast a SIGKILL.
+        shutil.rmtree(work)
         yield guests
 
 
