@@ -1,0 +1,40 @@
+"""The drivers, and the choice between them."""
+
+import functools
+import logging
+import os
+
+from .interface import Driver
+from .verbs import driver as verbs_driver
+from .verbs import host_has_rdma
+
+__all__ = ["host_has_rdma", "select_driver", "soft_driver", "verbs_driver"]
+
+logger = logging.getLogger("aiordma")
+
+
+def soft_driver() -> Driver:
+    from .soft import driver
+
+    return driver
+
+
+@functools.cache
+def _warn_of_soft_device() -> None:
+    logger.warning(
+        "this host has no RDMA device, so aiordma uses its soft device, which runs over TCP. "
+        "Set AIORDMA_DEVICE=soft to silence this, or AIORDMA_DEVICE=hardware to make it an error."
+    )
+
+
+def select_driver(name: str | None) -> tuple[Driver, str | None]:
+    """The driver for a `device=` name, and the NIC if the name fixes one."""
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"a device is a Device or a name, not {type(name).__name__}")
+    name = name or os.environ.get("AIORDMA_DEVICE")
+    if not name and not host_has_rdma():
+        _warn_of_soft_device()
+        name = "soft"
+    if name == "soft":
+        return soft_driver(), name
+    return verbs_driver, None if not name or name == "hardware" else name

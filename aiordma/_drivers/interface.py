@@ -1,0 +1,277 @@
+"""What a driver provides: the verbs that aiordma uses, and rdma_cm. The hot path is in `ports`.
+
+A failing call raises `OSError` with the errno that the real verb would give. No call blocks,
+except `Pd.register` and `Mr.destroy`, which may run on any thread.
+"""
+
+import enum
+import ipaddress
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from .._loops import Loop
+from .ports import CqPort, QpPort
+
+IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+class Access(enum.IntFlag):
+    """Who may touch a region. Remote writes and atomics imply `LOCAL_WRITE`."""
+
+    LOCAL_WRITE = 1
+    REMOTE_WRITE = 2
+    REMOTE_READ = 4
+    REMOTE_ATOMIC = 8
+
+
+class GidType(enum.IntEnum):
+    """How packets from a GID travel. Only RoCE v2 crosses IP routers."""
+
+    IB = 0
+    ROCE_V1 = 1
+    ROCE_V2 = 2
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Gid:
+    """One entry of a port's GID table."""
+
+    index: int
+    raw: bytes
+    type: GidType
+
+    @property
+    def ip(self) -> IPAddress:
+        """The GID as an IP address, which on RoCE is one of the port's own."""
+        address = ipaddress.IPv6Address(self.raw)
+        return address.ipv4_mapped or address
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PortInfo:
+    """The state of a port. `mtu` and `max_message` are in bytes."""
+
+    number: int
+    active: bool
+    ethernet: bool
+    lid: int
+    mtu: int
+    max_message: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Limits:
+    ports: int
+    queue_depth: int
+    cq_size: int
+    sges: int
+    reads_out: int
+    reads_in: int
+    atomics: bool
+
+
+class Capacity(NamedTuple):
+    send_depth: int
+    recv_depth: int
+    send_sges: int
+    recv_sges: int
+    inline: int
+
+
+# The seconds that InfiniBand's receiver-not-ready codes 1 to 31 stand for.
+RNR_DELAYS = [n / 100_000 for n in (1, *(base << shift for shift in range(15) for base in (2, 3)))]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Transport:
+    """How a connected QP behaves. `ack_timeout` and `rnr_delay` are InfiniBand's codes."""
+
+    mtu: int
+    ack_timeout: int
+    retries: int
+    rnr_delay: int
+    rnr_retries: int
+    reads_out: int
+    reads_in: int
+    traffic_class: int
+    service_level: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Route:
+    """Where a manually connected QP sends. `gid_index` is None on a plain InfiniBand subnet."""
+
+    port: int
+    gid_index: int | None
+    psn: int
+    remote_qp_num: int
+    remote_psn: int
+    remote_lid: int
+    remote_gid: bytes
+
+
+class AsyncEvent(enum.IntEnum):
+    """The asynchronous events that break something."""
+
+    CQ_ERR = 0
+    QP_FATAL = 1
+    QP_REQ_ERR = 2
+    QP_ACCESS_ERR = 3
+    DEVICE_FATAL = 8
+
+
+class CmEventType(enum.IntEnum):
+    ADDR_RESOLVED = 0
+    ADDR_ERROR = 1
+    ROUTE_RESOLVED = 2
+    ROUTE_ERROR = 3
+    CONNECT_REQUEST = 4
+    CONNECT_RESPONSE = 5
+    CONNECT_ERROR = 6
+    UNREACHABLE = 7
+    REJECTED = 8
+    ESTABLISHED = 9
+    DISCONNECTED = 10
+    DEVICE_REMOVAL = 11
+    MULTICAST_JOIN = 12
+    MULTICAST_ERROR = 13
+    ADDR_CHANGE = 14
+    TIMEWAIT_EXIT = 15
+
+
+# The status of a REJECTED event: InfiniBand's reason codes.
+REJECTED_NO_LISTENER = 8
+REJECTED_BY_PEER = 28
+
+# Private data limits, in bytes.
+MAX_REQUEST_DATA = 56
+MAX_ACCEPT_DATA = 196
+MAX_REJECT_DATA = 148
+
+
+class Endpoint(NamedTuple):
+    """An IP address and a port."""
+
+    host: str
+    port: int
+
+
+class CmEvent(NamedTuple):
+    """A copy of an event, acknowledged already. The read depths are from our side."""
+
+    type: int
+    id: "CmId"
+    listener: "CmId | None" = None
+    status: int = 0
+    private_data: bytes = b""
+    reads_out: int = 0
+    reads_in: int = 0
+
+
+class Mr(Protocol):
+    lkey: int
+    rkey: int
+
+    def destroy(self) -> None: ...
+
+
+class Pd(Protocol):
+    def register(self, addr: int, nbytes: int, access: int) -> Mr: ...
+
+    def create_qp(self, send_cq: Any, recv_cq: Any, capacity: Capacity, port: int) -> QpPort:
+        """A reliable-connected QP in the INIT state."""
+
+    def destroy(self) -> None: ...
+
+
+class Channel(Protocol):
+    fd: int
+
+    def get_event(self) -> CqPort | None:
+        """Fetch one event, which the caller must acknowledge; None if there is none."""
+
+    def destroy(self) -> None: ...
+
+
+class Context(Protocol):
+    name: str
+    limits: Limits
+    async_fd: int  # -1 when the events are someone else's to read
+
+    def query_port(self, port: int) -> PortInfo: ...
+
+    def query_gids(self, port: int) -> list[Gid]: ...
+
+    def manual_lid(self, port: int) -> int:
+        """The LID for a `QPAddress`. The soft device starts to listen only when asked for it."""
+
+    def locked_memory_limit(self) -> int | None: ...
+
+    def get_async_event(self) -> tuple[int, int] | None:
+        """Fetch and acknowledge one event: its type, and the `handle` of its CQ or QP."""
+
+    def alloc_pd(self) -> Pd: ...
+
+    def create_channel(self) -> Channel: ...
+
+    def create_cq(self, size: int, channel: Any) -> CqPort: ...
+
+    def destroy(self) -> None: ...
+
+
+class CmId(Protocol):
+    @property
+    def nic(self) -> str | None: ...
+
+    @property
+    def port(self) -> int: ...
+
+    @property
+    def local(self) -> Endpoint: ...
+
+    @property
+    def peer(self) -> Endpoint: ...
+
+    def listen(self, address: Endpoint, backlog: int) -> None: ...
+
+    def resolve_address(self, source: str | None, peer: Endpoint, seconds: float) -> None: ...
+
+    def resolve_route(self, traffic_class: int, seconds: float) -> None: ...
+
+    def connect(self, qp: Any, transport: Transport, private_data: bytes) -> None: ...
+
+    def path_mtu(self) -> int:
+        """The MTU that the client proposed, known from the request or the response on."""
+
+    def attach(self, qp: Any, transport: Transport) -> None:
+        """Make the QP ready to send along this connection's path."""
+
+    def establish(self) -> None: ...
+
+    def accept(self, qp: Any, transport: Transport, private_data: bytes) -> None: ...
+
+    def reject(self, private_data: bytes) -> None: ...
+
+    def destroy(self) -> None:
+        """Also disconnects. No event for this id is delivered afterwards."""
+
+
+class CmChannel(Protocol):
+    fd: int
+
+    def create_id(self) -> CmId: ...
+
+    def get_event(self) -> CmEvent | None: ...
+
+    def destroy(self) -> None: ...
+
+
+class Driver(Protocol):
+    routes_loopback: bool  # whether 127.0.0.1 reaches a local listener
+
+    def nic_names(self) -> list[str]: ...
+
+    def open(self, name: str, loop: Loop | None) -> Context:
+        """Without a loop, the context serves for queries only."""
+
+    def create_cm_channel(self, loop: Loop) -> CmChannel: ...

@@ -1,0 +1,36 @@
+from typing import Any, TypeAlias
+
+from .interface import Capacity, Route, Transport
+
+_Sges: TypeAlias = list[tuple[int, int, int]]  # addr, length, lkey
+
+def view_of(addr: int, nbytes: int) -> memoryview: ...
+
+class CqPort:
+    handle: int
+    size: int
+    owner: Any
+    def ack_event(self) -> None: ...
+    def destroy(self) -> None: ...
+    # Only a driver in Python has these. An entry is wr_id, status, opcode, nbytes, imm, qp_num.
+    def poll(self, count: int) -> list[tuple[int, int, int, int, int | None, int]]: ...
+    def arm(self) -> None: ...
+
+class QpPort:
+    handle: int
+    qp_num: int
+    capacity: Capacity
+    def connect(self, route: Route, transport: Transport) -> None: ...
+    def to_error(self) -> None: ...
+    def destroy(self) -> None: ...
+    # Only a driver in Python has these. The target is address, rkey, compare or add, swap.
+    def post_send(
+        self,
+        wr_id: int,
+        opcode: int,
+        flags: int,
+        sges: _Sges,
+        imm: int,
+        target: tuple[int, int, int, int],
+    ) -> None: ...
+    def post_recv(self, wr_id: int, sges: _Sges) -> None: ...

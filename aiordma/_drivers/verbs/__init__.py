@@ -1,0 +1,28 @@
+"""The driver for real NICs: libibverbs and librdmacm, loaded at run time."""
+
+from pathlib import Path
+
+from ..._loops import Loop
+from ..interface import CmChannel, Context
+from . import binding
+
+
+def host_has_rdma() -> bool:
+    """Asks the kernel, so that a missing library is never taken for a missing NIC."""
+    return any(Path("/sys/class/infiniband").glob("*"))
+
+
+class VerbsDriver:
+    routes_loopback = False
+
+    def nic_names(self) -> list[str]:
+        return binding.nic_names()
+
+    def open(self, name: str, loop: Loop | None) -> Context:
+        return binding.open_context(name)
+
+    def create_cm_channel(self, loop: Loop) -> CmChannel:
+        return binding.CmChannel()
+
+
+driver = VerbsDriver()

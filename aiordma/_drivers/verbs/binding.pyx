@@ -1,0 +1,22 @@
+"""libibverbs and librdmacm, as the objects of `interface.py`."""
+
+from libc.errno cimport EAGAIN, EBADF, ENODEV, errno
+from libc.stdint cimport uint8_t, uint32_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy, memset
+from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen
+
+from .. cimport abi
+from ..ports cimport CqPort, QpPort
+
+import os
+import resource
+
+from ..._errors import RdmaError
+from ..interface import Capacity, CmEvent, Endpoint, Gid, GidType, Limits, PortInfo
+from .sockaddr import pack_sockaddr, unpack_sockaddr
+
+include "libraries.pxi"
+include "context.pxi"
+include "queues.pxi"
+include "cm.pxi"

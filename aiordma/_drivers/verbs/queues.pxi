@@ -1,0 +1,154 @@
+# Completion channels, CQs and QPs.
+
+cdef class Channel:
+    cdef abi.ibv_comp_channel* channel
+    cdef void** guard
+    cdef dict cqs
+    cdef readonly int fd
+
+    cdef wrap(self, abi.ibv_comp_channel* channel):
+        self.channel = channel
+        self.cqs = {}
+        self.fd = channel.fd
+        os.set_blocking(self.fd, False)
+
+    def get_event(self):
+        cdef abi.ibv_cq* cq
+        cdef void* unused
+        if is_gone(self.guard):
+            raise failure(EBADF, "ibv_get_cq_event")
+        # Never read() the fd: providers advance their arm sequence in this call.
+        while ibv.get_cq_event(self.channel, &cq, &unused) == 0:
+            port = self.cqs.get(<size_t>cq)
+            if port is not None:
+                return port
+            ibv.ack_cq_events(cq, 1)  # a borrowed channel may serve CQs that are not ours
+        if errno != EAGAIN:
+            raise failure(errno, "ibv_get_cq_event")
+        return None
+
+    def destroy(self):
+        cdef abi.ibv_comp_channel* channel = self.channel
+        self.channel = NULL
+        if channel != NULL:
+            check(ibv.destroy_comp_channel(channel), "ibv_destroy_comp_channel")
+
+
+cdef class Cq(CqPort):
+    cdef abi.ibv_cq* cq
+    cdef void** guard
+    cdef Channel channel
+
+    cdef wrap(self, abi.ibv_cq* cq, Channel channel):
+        self.cq = cq
+        self.handle = <size_t>cq
+        self.size = cq.cqe
+        self.channel = channel
+        channel.cqs[self.handle] = self
+
+    cdef abi.ibv_cq* unwrap(self) except? NULL:
+        cdef abi.ibv_cq* cq = self.cq
+        self.cq = NULL
+        if self.channel.cqs.get(self.handle) is self:
+            del self.channel.cqs[self.handle]
+        return cq
+
+    cdef int c_poll(self, int count, abi.ibv_wc* entries) except? -1:
+        if is_gone(self.guard):
+            return -EBADF
+        return self.cq.context.ops.poll_cq(self.cq, count, entries)
+
+    cdef int c_arm(self) except? -1:
+        if is_gone(self.guard):
+            return EBADF
+        return abs(self.cq.context.ops.req_notify_cq(self.cq, 0))
+
+    def ack_event(self):
+        ibv.ack_cq_events(self.cq, 1)
+
+    def destroy(self):
+        cdef abi.ibv_cq* cq = self.unwrap()
+        if cq != NULL:
+            check(ibv.destroy_cq(cq), "ibv_destroy_cq")
+
+
+cdef set_transport(abi.ibv_qp_attr* attr, transport):
+    attr.path_mtu = transport.mtu.bit_length() - 8
+    attr.timeout = transport.ack_timeout
+    attr.retry_cnt = transport.retries
+    attr.min_rnr_timer = transport.rnr_delay
+    attr.rnr_retry = transport.rnr_retries
+    attr.max_rd_atomic = transport.reads_out
+    attr.max_dest_rd_atomic = transport.reads_in
+
+
+cdef class Qp(QpPort):
+    cdef abi.ibv_qp* qp
+    cdef void** guard
+
+    cdef wrap(self, abi.ibv_qp* qp, abi.ibv_qp_cap* cap):
+        self.qp = qp
+        self.handle = <size_t>qp
+        self.qp_num = qp.qp_num
+        self.capacity = Capacity(
+            cap.max_send_wr, cap.max_recv_wr, cap.max_send_sge, cap.max_recv_sge,
+            cap.max_inline_data,
+        )
+
+    cdef move(self, int state, abi.ibv_qp_attr* attr, int mask):
+        if self.qp == NULL or is_gone(self.guard):
+            raise failure(EBADF, "ibv_modify_qp")
+        attr.qp_state = state
+        check(ibv.modify_qp(self.qp, attr, mask | abi.IBV_QP_STATE), "ibv_modify_qp")
+
+    # How far a failed chain got does not matter: the engine keeps every buffer and fails the QP.
+
+    cdef int c_post_send(self, abi.ibv_send_wr* chain) except? -1:
+        cdef abi.ibv_send_wr* bad
+        if is_gone(self.guard):
+            return EBADF
+        return abs(self.qp.context.ops.post_send(self.qp, chain, &bad))
+
+    cdef int c_post_recv(self, abi.ibv_recv_wr* chain) except? -1:
+        cdef abi.ibv_recv_wr* bad
+        if is_gone(self.guard):
+            return EBADF
+        return abs(self.qp.context.ops.post_recv(self.qp, chain, &bad))
+
+    def connect(self, route, transport):
+        cdef abi.ibv_qp_attr attr
+        memset(&attr, 0, sizeof(attr))
+        set_transport(&attr, transport)
+        attr.dest_qp_num = route.remote_qp_num
+        attr.rq_psn = route.remote_psn
+        attr.sq_psn = route.psn
+        attr.ah_attr.port_num = route.port
+        attr.ah_attr.dlid = route.remote_lid
+        attr.ah_attr.sl = transport.service_level
+        if route.gid_index is not None:
+            attr.ah_attr.is_global = True
+            memcpy(attr.ah_attr.grh.dgid.raw, <const char*>route.remote_gid, 16)
+            attr.ah_attr.grh.sgid_index = route.gid_index
+            attr.ah_attr.grh.hop_limit = 64
+            attr.ah_attr.grh.traffic_class = transport.traffic_class
+        self.move(
+            abi.IBV_QPS_RTR, &attr,
+            abi.IBV_QP_AV | abi.IBV_QP_PATH_MTU | abi.IBV_QP_DEST_QPN | abi.IBV_QP_RQ_PSN
+            | abi.IBV_QP_MAX_DEST_RD_ATOMIC | abi.IBV_QP_MIN_RNR_TIMER,
+        )
+        self.move(
+            abi.IBV_QPS_RTS, &attr,
+            abi.IBV_QP_SQ_PSN | abi.IBV_QP_TIMEOUT | abi.IBV_QP_RETRY_CNT | abi.IBV_QP_RNR_RETRY
+            | abi.IBV_QP_MAX_QP_RD_ATOMIC,
+        )
+
+    def to_error(self):
+        cdef abi.ibv_qp_attr attr
+        memset(&attr, 0, sizeof(attr))
+        self.move(abi.IBV_QPS_ERR, &attr, 0)
+
+    def destroy(self):
+        cdef abi.ibv_qp* qp = self.qp
+        self.qp = NULL
+        if qp != NULL:
+            check(ibv.destroy_qp(qp), "ibv_destroy_qp")

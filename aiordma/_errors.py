@@ -1,0 +1,113 @@
+"""What can go wrong. The type says whose doing it was; the message says what to do."""
+
+import enum
+
+
+class Status(enum.IntEnum):
+    """Why a work request failed: the values of `enum ibv_wc_status`."""
+
+    SUCCESS = 0
+    LOC_LEN_ERR = 1
+    LOC_QP_OP_ERR = 2
+    LOC_EEC_OP_ERR = 3
+    LOC_PROT_ERR = 4
+    WR_FLUSH_ERR = 5
+    MW_BIND_ERR = 6
+    BAD_RESP_ERR = 7
+    LOC_ACCESS_ERR = 8
+    REM_INV_REQ_ERR = 9
+    REM_ACCESS_ERR = 10
+    REM_OP_ERR = 11
+    RETRY_EXC_ERR = 12
+    RNR_RETRY_EXC_ERR = 13
+    LOC_RDD_VIOL_ERR = 14
+    REM_INV_RD_REQ_ERR = 15
+    REM_ABORT_ERR = 16
+    INV_EECN_ERR = 17
+    INV_EEC_STATE_ERR = 18
+    FATAL_ERR = 19
+    RESP_TIMEOUT_ERR = 20
+    GENERAL_ERR = 21
+    TM_ERR = 22
+    TM_RNDV_INCOMPLETE = 23
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Status":
+        return cls.GENERAL_ERR  # a newer provider's status must not break the drain
+
+
+class RdmaError(Exception):
+    """The base of every error here, except `ValueError` and `TypeError` for a wrong argument."""
+
+
+class ClosedError(RdmaError):
+    """You closed the resource, or the one that it was made on."""
+
+
+class PeerClosedError(RdmaError, ConnectionError):
+    """The peer closed the connection, and all that it sent has been delivered."""
+
+
+class ConnectionLostError(RdmaError, ConnectionError):
+    """The connection ended without a close: the peer, the link or the device is gone."""
+
+
+class ConnectError(RdmaError, ConnectionError):
+    """The connection could not be made.
+
+    Attributes:
+        private_data: What a server that rejected the connection said, zero-padded.
+    """
+
+    def __init__(self, message: str, private_data: bytes = b"") -> None:
+        super().__init__(message)
+        self.private_data = private_data
+
+
+class QueueFullError(RdmaError):
+    """`post_send` or `post_recv` found no free slot. Nothing was posted, and the QP is well."""
+
+
+class CompletionError(RdmaError):
+    """The NIC failed a work request, which breaks its QP.
+
+    Attributes:
+        status: The first real failure on the QP; for work flushed behind it too.
+    """
+
+    def __init__(self, message: str, status: Status = Status.GENERAL_ERR) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+_CAUSES = {
+    Status.LOC_LEN_ERR: "a message was larger than the receive posted for it. "
+    "Raise recv_size, or use aiordma.messages, which carries any size",
+    Status.LOC_QP_OP_ERR: "a message was larger than the receive posted for it (raise recv_size, "
+    "or use aiordma.messages), or the NIC does not support the request",
+    Status.LOC_PROT_ERR: "the local memory is not registered for this use. "
+    "Keep the region open, on the QP's device, until the work completes",
+    Status.WR_FLUSH_ERR: "the QP entered the error state and the NIC gave no reason. The peer "
+    "may have used a wrong rkey, range or size; its own error says which",
+    Status.REM_INV_REQ_ERR: "the peer found the request invalid. Most often the message is larger "
+    "than the receive posted for it: raise the peer's recv_size, or use aiordma.messages",
+    Status.REM_ACCESS_ERR: "the peer refused the rkey or the range. Check that its region is "
+    "still open, is on this connection's device, and was registered with the access= needed",
+    Status.REM_OP_ERR: "the peer's NIC could not carry out the request. Check its receive "
+    "buffers: the message may be larger than its recv_size",
+    Status.RETRY_EXC_ERR: "the peer's NIC did not answer. The peer, its QP or the link is gone, "
+    "or the address was wrong. Connect again; on a slow fabric, raise ack_timeout",
+    Status.RNR_RETRY_EXC_ERR: "the peer had no receive posted. "
+    "Make it receive sooner, raise its recv_depth, or leave rnr_retries at 7 (for ever)",
+}
+
+
+def completion_error(operation: str, code: int, vendor_error: int) -> RdmaError:
+    """The error for a failed completion."""
+    status = Status(code)
+    cause = _CAUSES.get(status, "the NIC reported a fault. See the kernel log, and connect again")
+    vendor = f", vendor error {vendor_error:#x}" if vendor_error else ""
+    message = f"{operation} failed ({status.name}{vendor}): {cause}."
+    if status is Status.RETRY_EXC_ERR:
+        return ConnectionLostError(message)
+    return CompletionError(message, status)

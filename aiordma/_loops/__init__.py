@@ -1,0 +1,31 @@
+"""The event loops, behind one narrow interface."""
+
+import asyncio
+
+import sniffio
+
+from ._asyncio import AsyncioLoop
+from .interface import Cancellable, Loop
+
+__all__ = ["Cancellable", "Loop", "running_loop", "wrap_loop"]
+
+
+def running_loop() -> object:
+    """The running loop's identity: the asyncio loop itself, or trio's token."""
+    try:
+        library = sniffio.current_async_library()
+    except sniffio.AsyncLibraryNotFoundError:
+        library = "asyncio"  # a callback has no task to sniff
+    if library == "trio":
+        import trio
+
+        return trio.lowlevel.current_trio_token()
+    return asyncio.get_running_loop()
+
+
+def wrap_loop(identity: object) -> Loop:
+    if isinstance(identity, asyncio.AbstractEventLoop):
+        return AsyncioLoop(identity)
+    from ._trio import TrioLoop
+
+    return TrioLoop()

@@ -1,0 +1,83 @@
+"""asyncio and uvloop."""
+
+import asyncio
+import contextvars
+import socket
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NoReturn
+
+from .interface import AddressInfo, Callback, Cancellable, Sleeper
+
+
+class _NeverFires:
+    def cancel(self) -> None:
+        pass
+
+
+class AsyncioLoop:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.asyncio_loop: asyncio.AbstractEventLoop | None = loop
+        self._loop = loop
+        self._context = contextvars.Context()  # spares a copy for each callback
+        self._tasks: set[asyncio.Task[None]] = set()  # the loop holds tasks weakly
+
+    @property
+    def closed(self) -> bool:
+        return self._loop.is_closed()
+
+    def is_running(self) -> bool:
+        return self._loop.is_running()
+
+    def is_current(self) -> bool:
+        return asyncio._get_running_loop() is self._loop
+
+    def call_soon(self, callback: Callback) -> None:
+        if not self._loop.is_closed():
+            self._loop.call_soon(callback, context=self._context)
+
+    def call_later(self, seconds: float, callback: Callback) -> Cancellable:
+        if self.closed:
+            return _NeverFires()
+        return self._loop.call_later(seconds, callback, context=self._context)
+
+    def add_reader(self, fd: int, callback: Callback) -> None:
+        if not self.closed:
+            self._loop.add_reader(fd, callback)
+
+    def remove_reader(self, fd: int) -> None:
+        if not self.closed:
+            self._loop.remove_reader(fd)
+
+    def add_writer(self, fd: int, callback: Callback) -> None:
+        if not self.closed:
+            self._loop.add_writer(fd, callback)
+
+    def remove_writer(self, fd: int) -> None:
+        if not self.closed:
+            self._loop.remove_writer(fd)
+
+    def start_thread(self, job: Callback, then: Callback) -> None:
+        self._loop.run_in_executor(None, job).add_done_callback(lambda _: then())
+
+    def spawn(self, run: Callable[[], Coroutine[Any, Any, None]], then: Callback) -> Cancellable:
+        def finish(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            then()
+
+        task = self._loop.create_task(run())
+        self._tasks.add(task)
+        task.add_done_callback(finish)
+        return task
+
+    def timeout(self, seconds: float | None) -> AbstractAsyncContextManager[object]:
+        return asyncio.timeout(seconds)
+
+    async def getaddrinfo(self, host: str, port: int) -> list[AddressInfo]:
+        return list(await self._loop.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+
+    def park(self, sleeper: Sleeper) -> NoReturn:
+        raise TypeError("on asyncio a waiter is awaited as a future")
+
+    def unpark(self, task: object) -> NoReturn:
+        raise TypeError("on asyncio a waiter is resolved as a future")
