@@ -1,0 +1,210 @@
+# The drain. docs/completions.md shows the race behind each of its rules.
+
+# A wr_id, from the top: a 12-bit tag, the QP's token (30), the queue (1), a sequence number (21).
+# Tokens are not reused, so that what a destroyed QP left in the CQ matches nothing.
+cdef uint64_t WR_TAG = 0xA1D
+cdef enum:
+    TAG_SHIFT = 52
+    TOKEN_SHIFT = 22
+    TOKEN_MASK = (1 << 30) - 1
+    RECV_BIT = 1 << 21
+    SEQUENCE_MASK = RECV_BIT - 1
+
+cdef enum:
+    POLL_BATCH = 32
+    POLLS_PER_TURN = 8
+
+
+@cython.final
+cdef class CompletionChannel:
+    """A completion channel's fd on the loop, for any number of CQs."""
+
+    cdef Reactor reactor
+    cdef object channel
+    cdef set cqs
+    cdef Py_ssize_t armed
+    cdef bint is_watched
+
+    def __init__(self, Reactor reactor not None, channel):
+        self.reactor = reactor
+        self.channel = channel
+        self.cqs = set()
+        reactor.loop.add_reader(channel.fd, self._on_readable)
+        self.is_watched = True
+
+    def unwatch(self):
+        if self.is_watched:
+            self.is_watched = False
+            self.reactor.loop.remove_reader(self.channel.fd)
+
+    def _on_readable(self):
+        cdef CompletionQueue cq
+        try:
+            while (port := self.channel.get_event()) is not None:
+                cq = (<CqPort?>port).owner
+                cq.events_fetched += 1
+                port.ack_event()  # rule 5
+                cq.events_acked += 1
+                cq.set_armed(False)
+                cq.need_turn(False)  # rule 1: also if it will find nothing
+                # Only an armed CQ raises an event, so this spares the read that ends in EAGAIN.
+                # Were one left, the fd would still be readable.
+                if not self.armed:
+                    break
+        except OSError as error:
+            self.unwatch()
+            for cq in list(self.cqs):
+                cq._fail(ConnectionLostError(
+                    f"the completion channel failed ({error.strerror}): the device was removed, "
+                    "or the channel closed by its owner. Open the device again."
+                ))
+        self.reactor.tick()
+
+
+cdef class CompletionQueue:
+    cdef Reactor reactor
+    cdef CompletionChannel channel
+    cdef CqPort port  # None once closed or failed
+    cdef dict qps
+    cdef QueuePair recent_qp
+    cdef bint is_armed, turn_is_pending
+    cdef int64_t window, window_ends
+    cdef readonly object _cause
+    cdef readonly uint64_t events_fetched
+    cdef readonly uint64_t events_acked
+    cdef readonly uint64_t _arms, _completions
+
+    def __init__(self, CompletionChannel channel not None, CqPort port not None):
+        self.reactor = channel.reactor
+        self.channel = channel
+        self.port = port
+        self.qps = {}
+        port.owner = self
+        channel.cqs.add(self)
+        self.need_turn()
+
+    cdef inline need_turn(self, bint schedule=True):
+        if not self.turn_is_pending:
+            self.turn_is_pending = True
+            self.reactor.active.append(self)
+            if schedule:
+                self.reactor.schedule()
+
+    cdef inline void set_armed(self, bint armed) noexcept:
+        self.channel.armed += armed - self.is_armed
+        self.is_armed = armed
+
+    cdef bint turn(self) except -1:
+        """Drain, re-arm, drain again. True if it needs another turn before it may sleep."""
+        cdef int budget = POLLS_PER_TURN
+        cdef int error
+        while self.port is not None:
+            if self.poll_once():
+                budget -= 1
+                if not budget:
+                    return True
+            elif self.port is None:
+                break
+            elif self.window_ends and monotonic_ns() < self.window_ends:
+                return True
+            elif self.is_armed:
+                return False  # the only way to sleep: armed, and polled since (rule 2)
+            else:
+                self.window_ends = 0
+                error = self.port.c_arm()
+                if error:
+                    self.fail_in("ibv_req_notify_cq", error)
+                else:
+                    self._arms += 1
+                    self.set_armed(True)
+        return False
+
+    cdef int poll_once(self) except -1:
+        """Poll one batch and dispatch all of it, whatever goes wrong with a part."""
+        cdef abi.ibv_wc entries[POLL_BATCH]
+        cdef int count, i
+        if self.port is None:
+            return 0
+        count = self.port.c_poll(POLL_BATCH, entries)
+        if count < 0:
+            self.fail_in("ibv_poll_cq", -count)
+        if count <= 0:
+            return 0
+        self._completions += count
+        if self.window:
+            self.window_ends = monotonic_ns() + self.window
+        interruption = None
+        for i in range(count):
+            try:
+                self.dispatch(&entries[i])
+            except Exception:
+                logger.exception("error while dispatching a completion")
+            except BaseException as error:
+                interruption = error
+        if interruption is not None:
+            raise interruption
+        return count
+
+    cdef inline dispatch(self, abi.ibv_wc* entry):
+        """Rule 3: the wr_id alone says whose it is."""
+        cdef uint32_t token = (entry.wr_id >> TOKEN_SHIFT) & TOKEN_MASK
+        cdef QueuePair qp = self.recent_qp
+        if entry.wr_id >> TAG_SHIFT != WR_TAG:
+            self._on_foreign(
+                entry.wr_id, entry.status, entry.opcode, entry.byte_len, immediate_of(entry),
+                entry.qp_num, entry.vendor_err,
+            )
+            return
+        if qp is None or qp.token != token:
+            qp = self.recent_qp = self.qps.get(token)
+            if qp is None:
+                return
+        try:
+            if entry.wr_id & RECV_BIT:
+                qp.receives.complete(entry)
+            else:
+                qp.sends.complete(entry)
+        finally:
+            if qp.cause is not None:
+                qp.note_progress()
+
+    def _on_foreign(self, wr_id, status, opcode, nbytes, imm, qp_num, vendor_error):
+        """A completion of work that we did not post, which only a borrowed CQ has."""
+
+    cdef attach(self, QueuePair qp):
+        self.qps[qp.token] = qp
+        self.window = max(self.window, qp.window)
+
+    cdef detach(self, QueuePair qp):
+        self.qps.pop(qp.token, None)
+        self.recent_qp = None
+
+    cdef fail_in(self, str verb, int code):
+        self._fail(ConnectionLostError(
+            f"the CQ failed in {verb} ({os.strerror(code)}): it overran, its owner closed it, or "
+            "the device is gone. Close it and its QPs, and connect again."
+        ))
+
+    def _fail(self, error):
+        """No completion will come any more."""
+        if self._cause is None:
+            self._cause = error
+        self.port = None
+        self.set_armed(False)
+        self.channel.cqs.discard(self)
+        for qp in list(self.qps.values()):
+            (<QueuePair>qp)._destroy(error)
+
+    def _count_async_event(self):
+        """The driver acknowledges these as it fetches them."""
+        self.events_fetched += 1
+        self.events_acked += 1
+
+    def _drain(self):
+        """Dispatch all that is there now, as a posting task may."""
+        while self.poll_once():
+            pass
+
+
+cdef inline immediate_of(abi.ibv_wc* entry):
+    return ntohl(entry.imm_data) if entry.wc_flags & abi.IBV_WC_WITH_IMM else None

@@ -1,0 +1,40 @@
+"""One module, so that the C compiler sees the whole hot path; one file for each of its jobs."""
+
+cimport cython
+from cpython.buffer cimport PyBuffer_IsContiguous
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
+from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
+from cpython.memoryview cimport PyMemoryView_GET_BUFFER
+from cpython.pythread cimport PyThread_get_thread_ident
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.string cimport memcpy
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+from .._drivers cimport abi
+from .._drivers.ports cimport CqPort, QpPort, htonl, ntohl
+
+import array
+import asyncio
+import copy
+import logging
+import operator
+import os
+import struct
+
+from .._errors import (
+    ClosedError, ConnectionLostError, QueueFullError, RdmaError, completion_error,
+)
+
+logger = logging.getLogger("aiordma")
+
+include "reactor.pxi"
+include "waiters.pxi"
+include "memory.pxi"
+include "pages.pxi"
+include "results.pxi"
+include "work.pxi"
+include "plans.pxi"
+include "cq.pxi"
+include "send_queue.pxi"
+include "recv_queue.pxi"
+include "qp.pxi"

@@ -1,0 +1,196 @@
+# Local and remote memory, as the hot path sees them.
+
+cdef object REMOTE_LAYOUT = struct.Struct("!QQI")
+cdef object LARGEST_32 = 0xFFFF_FFFF
+cdef object LARGEST_64 = 0xFFFF_FFFF_FFFF_FFFF
+
+
+cpdef object byte_view(buffer, bint copy_if_scattered=False):
+    """A flat view of a buffer's bytes."""
+    try:
+        view = memoryview(buffer)
+    except TypeError:
+        raise TypeError(f"expected a bytes-like object, not {type(buffer).__name__}") from None
+    if view.format == "O":
+        raise TypeError("an array of Python objects holds pointers, not data")
+    if not view.nbytes:
+        return memoryview(b"" if view.readonly else bytearray())
+    if PyBuffer_IsContiguous(PyMemoryView_GET_BUFFER(view), b"C"):
+        return view.cast("B")
+    if not copy_if_scattered:
+        raise ValueError("the buffer must be C-contiguous; see numpy.ascontiguousarray")
+    return memoryview(view.tobytes())
+
+
+cpdef size_t address_of(memoryview view):
+    return <size_t>PyMemoryView_GET_BUFFER(view).buf
+
+
+cdef uint64_t in_range(value, largest, str name) except? 0:
+    value = operator.index(value)
+    if not 0 <= value <= largest:
+        raise ValueError(f"{name} must be from 0 to {largest}, not {value}")
+    return value
+
+
+cdef (uint64_t, uint64_t) span_of(index, uint64_t length) except *:
+    """The offset and size of a slice. Unlike a list's, it is not cut to fit."""
+    if type(index) is not slice or (<slice>index).step not in (None, 1):
+        raise TypeError("a region takes a slice of bytes, without a step: region[start:stop]")
+    start, stop = (<slice>index).start, (<slice>index).stop
+    start = 0 if start is None else operator.index(start)
+    stop = length if stop is None else operator.index(stop)
+    first = start + length if start < 0 else start
+    last = stop + length if stop < 0 else stop
+    if not 0 <= first <= last <= length:
+        raise ValueError(f"[{start}:{stop}] is out of range for a region of {length} bytes")
+    return first, last - first
+
+
+@cython.final
+@cython.freelist(64)
+cdef class RemoteRegion:
+    """What a peer needs to reach a region: its `addr`, `length` and `rkey`.
+
+    Frozen, hashable and picklable. Slices count bytes, and one out of range raises `ValueError`.
+    """
+
+    cdef readonly uint64_t addr
+    cdef readonly uint64_t length
+    cdef readonly uint32_t rkey
+    cdef bint is_set
+
+    NBYTES = 20
+
+    def __init__(self, *, addr, length, rkey):
+        if self.is_set:
+            raise TypeError("a RemoteRegion is frozen")
+        self.addr = in_range(addr, LARGEST_64, "addr")
+        self.length = in_range(length, min(LARGEST_64 - self.addr, LARGEST_64 >> 1), "length")
+        self.rkey = in_range(rkey, LARGEST_32, "rkey")
+        self.is_set = True
+
+    def to_bytes(self):
+        """`NBYTES` (20) bytes, big-endian: the address (8), the length (8) and the rkey (4)."""
+        return REMOTE_LAYOUT.pack(self.addr, self.length, self.rkey)
+
+    @classmethod
+    def from_bytes(cls, data):
+        """The reverse of `to_bytes`. Raises `ValueError` for any other size."""
+        data = byte_view(data, True)
+        if len(data) != cls.NBYTES:
+            raise ValueError(f"a RemoteRegion is {cls.NBYTES} bytes, not {len(data)}")
+        addr, length, rkey = REMOTE_LAYOUT.unpack(data)
+        return cls(addr=addr, length=length, rkey=rkey)
+
+    def __getitem__(self, index):
+        offset, length = span_of(index, self.length)
+        return new_remote(self.addr + offset, length, self.rkey)
+
+    def __len__(self):
+        return self.length
+
+    def __eq__(self, other):
+        if type(other) is not RemoteRegion:
+            return NotImplemented
+        return self.to_bytes() == other.to_bytes()
+
+    def __hash__(self):
+        return hash(self.to_bytes())
+
+    def __reduce__(self):
+        return RemoteRegion.from_bytes, (self.to_bytes(),)
+
+    def __repr__(self):
+        return f"RemoteRegion(addr={self.addr:#x}, length={self.length}, rkey={self.rkey:#x})"
+
+
+
+cdef RemoteRegion new_remote(uint64_t addr, uint64_t length, uint32_t rkey):
+    cdef RemoteRegion remote = RemoteRegion.__new__(RemoteRegion)
+    remote.addr, remote.length, remote.rkey, remote.is_set = addr, length, rkey, True
+    return remote
+
+
+cdef class RegionSlice:
+    """A part of a region, from `region[start:stop]`. It can be sliced again."""
+
+    cdef Memory memory
+    cdef readonly uint64_t addr
+    cdef uint64_t length
+
+    def __init__(self):
+        raise TypeError("slice a region to get one: region[start:stop]")
+
+    @property
+    def view(self):
+        """A `memoryview` of these bytes. It keeps the memory alive, also after closing."""
+        offset = self.addr - self.memory.addr
+        return self.memory.whole_view()[offset:offset + self.length]
+
+    @property
+    def remote(self):
+        """The `RemoteRegion` to give to a peer."""
+        self.memory.check_open()
+        return new_remote(self.addr, self.length, self.memory.rkey)
+
+    def __getitem__(self, index):
+        cdef RegionSlice part = RegionSlice.__new__(RegionSlice)
+        offset, part.length = span_of(index, self.length)
+        part.addr = self.addr + offset
+        part.memory = self.memory
+        return part
+
+    def __len__(self):
+        return self.length
+
+    def __repr__(self):
+        return f"<{type(self).__name__} of {self.length} bytes at {self.addr:#x}>"
+
+
+cdef class Memory(RegionSlice):
+    """A registration, and the count of the work that uses it."""
+
+    cdef readonly uint32_t lkey
+    cdef readonly uint32_t rkey
+    cdef readonly Py_ssize_t _uses
+    cdef readonly WaitQueue _unused
+    cdef object domain
+    cdef object source  # the buffer; None for memory that the CPU may be unable to read
+    cdef void** guard   # a borrowed region's owner sets this pointer to NULL on closing
+    cdef bint writable, is_open, is_temporary
+
+    def __init__(
+        self, Reactor reactor, domain, *, uint64_t addr, uint64_t length, bint writable, source,
+        size_t guard=0,
+    ):
+        self.memory = self
+        self.addr, self.length = addr, length
+        self.domain, self.source, self.writable = domain, source, writable
+        self.guard = <void**>guard
+        self._unused = WaitQueue(reactor)
+
+    def _open(self, uint32_t lkey, uint32_t rkey):
+        self.lkey, self.rkey, self.is_open = lkey, rkey, True
+
+    def _refuse_work(self):
+        self.is_open = False
+
+    cdef inline check_open(self):
+        if not self.is_open or (self.guard != NULL and self.guard[0] == NULL):
+            raise ClosedError("the region is closed. Keep it open for as long as work uses it.")
+
+    cdef whole_view(self):
+        if self.source is None:
+            raise TypeError("a region registered by address has no view")
+        if self.guard != NULL:
+            self.check_open()  # its owner may have freed the memory
+        return byte_view(self.source)
+
+    cdef inline let_go(self):
+        self._uses -= 1
+        if self._uses == 0:
+            if self.is_temporary:
+                self.abort()
+            else:
+                self._unused.wake_all()

@@ -1,0 +1,184 @@
+# From an operation's arguments to its `Work`. All checking is here, before anything is posted.
+
+cdef inline Work new_work(QueuePair qp, int opcode, imm):
+    qp.reactor.check()
+    if qp.cause is not None or qp.is_closing:
+        raise qp.refusal()
+    if opcode != RECEIVE and not qp._connected:
+        raise RdmaError("the QP is not connected. Call `await qp.connect(address)` first.")
+    cdef Work work = Work.__new__(Work)
+    work.reactor = qp.reactor
+    work.qp = qp
+    work.opcode = opcode
+    if imm is not None:
+        work.imm = in_range(imm, LARGEST_32, "imm")
+        work.has_imm = True
+    return work
+
+
+cdef inline Piece* add_slice(Work work, RegionSlice part) except NULL:
+    cdef Memory memory = part.memory
+    memory.check_open()
+    if memory.domain is not work.qp.domain:
+        raise ValueError(
+            "the region belongs to another Device. Register it on qp.device, "
+            "or give one device= to all the connections that use it"
+        )
+    if work.writes_locally() and not memory.writable:
+        raise ValueError("the region is read-only, so nothing can be received or read into it")
+    cdef Piece* piece = work.add_piece(part.addr, part.length)
+    piece.lkey = memory.lkey
+    piece.opaque = memory.source is None
+    work.exposes_memory = True
+    work.hold(memory)
+    return piece
+
+
+cdef Piece* add_buffer(Work work, buffer, bint may_stage) except NULL:
+    cdef Piece* piece
+    cdef bint is_frozen = type(buffer) is bytes
+    cdef bint incoming = work.writes_locally()
+    if is_frozen and not incoming:
+        piece = work.add_piece(<size_t>PyBytes_AS_STRING(buffer), PyBytes_GET_SIZE(buffer))
+    else:
+        buffer = byte_view(buffer, not incoming)
+        if incoming and buffer.readonly:
+            raise ValueError("the buffer is read-only, so nothing can be received or read into it")
+        is_frozen = type(buffer.obj) is bytes
+        piece = work.add_piece(address_of(buffer), len(buffer))
+    work.hold(buffer)
+    if may_stage and not incoming and piece.length <= work.qp.sends.copy_limit:
+        piece.staged = True
+    elif piece.length:
+        work.exposes_memory |= not is_frozen
+        if work.unpinned is None:
+            work.unpinned = []
+        work.unpinned.append((work.count - 1, buffer))
+    return piece
+
+
+cdef inline add_local(Work work, local, bint may_stage=True):
+    """A buffer, a region slice, or a list of them that counts as one stretch."""
+    if isinstance(local, RegionSlice):
+        add_slice(work, <RegionSlice>local)
+    elif isinstance(local, (list, tuple)):
+        add_list(work, local, may_stage)
+    else:
+        add_buffer(work, local, may_stage)
+
+
+cdef add_list(Work work, parts, bint may_stage):
+    cdef Py_ssize_t first = work.count
+    for part in parts or (bytearray(),):
+        if isinstance(part, RegionSlice):
+            add_slice(work, <RegionSlice>part).joined = True
+        else:
+            add_buffer(work, part, may_stage).joined = True
+    work.pieces[first].joined = False
+
+
+cdef inline RemoteRegion as_remote(remote):
+    if type(remote) is not RemoteRegion:
+        raise TypeError(f"the remote side must be a RemoteRegion, not {type(remote).__name__}")
+    return <RemoteRegion>remote
+
+
+cdef inline add_transfer(Work work, local, remote):
+    cdef RemoteRegion target = as_remote(remote)
+    cdef Py_ssize_t first = work.count
+    cdef uint64_t offset = 0
+    cdef Py_ssize_t i
+    add_local(work, local)
+    for i in range(first, work.count):
+        work.pieces[i].remote_addr = target.addr + offset
+        work.pieces[i].rkey = target.rkey
+        offset += work.pieces[i].length
+    if offset != target.length:
+        raise ValueError(
+            f"the local side has {offset} bytes and the remote side {target.length}. "
+            "Slice one to the length of the other"
+        )
+
+
+cdef Work plan_send(QueuePair qp, data, imm, bint may_stage=True):
+    cdef Work work = new_work(qp, abi.IBV_WR_SEND, imm)
+    add_local(work, data, may_stage)
+    if work.nbytes > qp.sends.max_message:
+        raise ValueError(
+            f"a send of {work.nbytes} bytes is past the port's limit of {qp.sends.max_message}. "
+            "Use write(), or aiordma.messages, which carry any size"
+        )
+    if work.count <= qp.sends.sges:
+        return work
+    # A message is one request, so parts beyond the NIC's gather limit are gathered here.
+    return plan_send(qp, b"".join([
+        part.view if isinstance(part, RegionSlice) else byte_view(part, True) for part in data
+    ]), imm, may_stage)
+
+
+cdef Work plan_receive(QueuePair qp, local):
+    cdef Work work = new_work(qp, RECEIVE, None)
+    add_local(work, local)
+    if work.count > qp.receives.sges:
+        raise ValueError(f"a receive has at most {qp.receives.sges} parts, not {work.count}")
+    # No message is longer, and a scatter entry counts in 32 bits.
+    cdef uint64_t room = qp.sends.max_message
+    for i in range(work.count):
+        work.pieces[i].length = min(work.pieces[i].length, room)
+        room -= work.pieces[i].length
+    return work
+
+
+cdef inline Work plan_transfer(QueuePair qp, int opcode, local, remote, imm):
+    cdef Work work = new_work(qp, opcode, imm)
+    add_transfer(work, local, remote)
+    return work
+
+
+cdef Work plan_many(QueuePair qp, int opcode, pairs):
+    cdef Work work = new_work(qp, opcode, None)
+    if type(pairs) is Pages:
+        add_pages(work, <Pages>pairs)
+        return work
+    pairs = list(pairs)  # first, as an iterator could close the regions that we have checked
+    work.reserve(len(pairs))
+    for local, remote in <list>pairs:
+        add_transfer(work, local, remote)
+    return work
+
+
+cdef add_pages(Work work, Pages pages):
+    cdef Py_ssize_t i
+    if not pages.count:
+        return
+    work.reserve(pages.count)
+    cdef Piece page = add_slice(work, pages.local)[0]
+    page.length = pages.nbytes
+    page.rkey = pages.remote.rkey
+    for i in range(pages.count):
+        page.addr = pages.local.addr + pages.local_offsets[i]
+        page.remote_addr = pages.remote.addr + pages.remote_offsets[i]
+        work.pieces[i] = page
+    work.count = pages.count
+    work.nbytes = pages.count * pages.nbytes
+
+
+cdef uint64_t operand_of(value, str name) except? 0:
+    value = operator.index(value)
+    if not -0x8000_0000_0000_0000 <= value <= LARGEST_64:
+        raise ValueError(f"{name} must fit in 64 bits, not {value}")
+    return value & LARGEST_64
+
+
+cdef Work plan_atomic(QueuePair qp, int opcode, remote, uint64_t operand, uint64_t swap):
+    cdef Work work = new_work(qp, opcode, None)
+    cdef RemoteRegion target = as_remote(remote)
+    if target.length != 8 or target.addr % 8:
+        raise ValueError(f"an atomic needs 8 bytes at an address that 8 divides, not {target}")
+    if not qp.has_atomics:
+        raise RdmaError("this device has no atomics. Send the peer a request instead.")
+    work.operand, work.swap = operand, swap
+    cdef Piece* piece = work.add_piece(<size_t>&work.old_value, 8)
+    piece.staged = piece.opaque = True
+    piece.remote_addr, piece.rkey = target.addr, target.rkey
+    return work

@@ -1,0 +1,114 @@
+# The engine's presence on one loop: a single callback that rings doorbells, drains the active CQs
+# and resumes tasks. With nothing to do it is not scheduled, so an idle process sleeps.
+
+cdef extern from "Python.h":
+    int PyContext_Enter(object) except -1
+    int PyContext_Exit(object) except -1
+
+# How many awaits may finish without yielding before the loop gets a turn.
+cdef enum:
+    IMMEDIATE_RESULTS = 64
+
+
+cdef inline int64_t monotonic_ns() noexcept:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)  # uvloop's own clock counts milliseconds
+    return now.tv_sec * <int64_t>1000000000 + now.tv_nsec
+
+
+@cython.final
+cdef class Reactor:
+    cdef readonly object loop
+    cdef object asyncio_loop
+    cdef object scheduled_tick
+    cdef list doorbells   # send queues with requests built but not posted
+    cdef list active      # CQs that are owed a turn
+    cdef list deliveries  # QPs with news for a layer above
+    cdef list woken       # waiters whose asyncio tasks are to be resumed
+    cdef Py_ssize_t left_to_resume
+    cdef int immediate_results
+    cdef unsigned long thread
+    cdef bint tick_is_pending, ticking
+    cdef readonly bint forked
+
+    def __init__(self, loop):
+        self.loop = loop
+        self.asyncio_loop = loop.asyncio_loop
+        self.scheduled_tick = self._on_schedule
+        self.doorbells, self.active, self.deliveries, self.woken = [], [], [], []
+
+    def disown(self):
+        """In a forked child, everything here belongs to the parent."""
+        self.forked = True
+
+    cpdef check(self):
+        """Refuse a caller on another loop or in a forked child."""
+        if self.forked:
+            raise RdmaError(
+                "this object belongs to the parent process. Open a new one after the fork."
+            )
+        if self.ticking and self.thread == <unsigned long>PyThread_get_thread_ident():
+            return
+        if not self.loop.is_current():
+            raise RdmaError(
+                "this object belongs to another event loop. Use it on the loop that made it; "
+                "in pytest-asyncio, give the fixture and the test the same loop scope."
+            )
+
+    cdef inline bint may_skip_yield(self) noexcept:
+        return self.asyncio_loop is not None and self.immediate_results < IMMEDIATE_RESULTS
+
+    cdef inline schedule(self):
+        if not (self.ticking or self.tick_is_pending or self.forked):
+            self.tick_is_pending = True
+            self.loop.call_soon(self.scheduled_tick)
+
+    def _on_schedule(self):
+        self.tick_is_pending = False
+        self.tick()
+
+    cdef tick(self):
+        self.ticking = True
+        self.thread = PyThread_get_thread_ident()
+        self.immediate_results = 0
+        try:
+            self.ring_doorbells()
+            self.turn_cqs()
+            while self.deliveries:
+                (<QueuePair>self.deliveries.pop()).deliver()
+            self.resume_tasks()
+            self.ring_doorbells()
+        finally:
+            self.ticking = False
+            if self.active or self.woken or self.doorbells or self.deliveries:
+                self.schedule()
+
+    cdef ring_doorbells(self):
+        cdef SendQueue queue
+        while self.doorbells:
+            queue = <SendQueue>self.doorbells.pop()
+            queue.doorbell_is_due = False
+            queue.ring()
+
+    cdef turn_cqs(self):
+        cdef CompletionQueue cq
+        cdef Py_ssize_t i = len(self.active)
+        while i:
+            i -= 1
+            cq = <CompletionQueue>self.active[i]
+            if not cq.turn():
+                cq.turn_is_pending = False
+                self.active[i] = self.active[-1]
+                self.active.pop()
+
+    cdef resume_tasks(self):
+        """Step the tasks from here, a loop callback, as a future would in one more turn."""
+        cdef Py_ssize_t count = len(self.woken)
+        self.left_to_resume = count
+        try:
+            while self.left_to_resume:
+                self.left_to_resume -= 1
+                (<Waiter>self.woken[count - 1 - self.left_to_resume]).resume()
+        finally:  # a task may raise KeyboardInterrupt or SystemExit through us
+            del self.woken[:count - self.left_to_resume]
+            self.left_to_resume = 0

@@ -1,0 +1,145 @@
+# The receive queue: a ring of our own buffers, or the user's. Both complete in posting order.
+
+cdef struct Arrival:
+    uint32_t nbytes
+    uint32_t imm
+    bint has_imm
+    bint is_write
+
+
+@cython.final
+cdef class RecvQueue:
+    cdef QueuePair qp
+    cdef CompletionQueue cq
+    cdef int sges
+    cdef uint64_t depth
+    cdef uint64_t taken, arrived, completed, posted  # in rising order; `completed` counts flushes
+    cdef list works                                  # the user's receives; None with a ring
+    cdef Arrival* arrivals
+    cdef uint64_t ring, slot_size
+    cdef uint32_t ring_lkey
+    cdef WaitQueue receivers
+    cdef uint64_t nbytes
+
+    def __init__(self, QueuePair qp, CompletionQueue cq, capacity, RegionSlice ring):
+        self.qp, self.cq = qp, cq
+        self.depth = capacity.recv_depth
+        self.sges = min(capacity.recv_sges, MAX_SGES)
+        self.receivers = WaitQueue(qp.reactor)
+        if ring is None:
+            self.works = [None] * <Py_ssize_t>self.depth
+        else:
+            self.arrivals = <Arrival*>allocate(self.depth, sizeof(Arrival))
+            self.ring, self.slot_size = ring.addr, ring.length // self.depth
+            self.ring_lkey = ring.memory.lkey
+
+    def __dealloc__(self):
+        PyMem_Free(self.arrivals)
+
+    cdef post(self, abi.ibv_sge* sges, int count):
+        cdef abi.ibv_recv_wr wr = abi.ibv_recv_wr(
+            self.qp.wr_id_base | RECV_BIT | (self.posted & SEQUENCE_MASK), NULL, sges, count
+        )
+        self.posted += 1
+        cdef int error = self.qp.port.c_post_recv(&wr)
+        if error:
+            self.qp.fail_to_post("ibv_post_recv", error)
+
+    cdef inline uint64_t slot_at(self, uint64_t sequence) noexcept:
+        return self.ring + sequence % self.depth * self.slot_size
+
+    cdef refill(self):
+        cdef abi.ibv_sge sge
+        while self.posted - self.taken < self.depth and self.qp.cause is None:
+            sge = abi.ibv_sge(self.slot_at(self.posted), self.slot_size, self.ring_lkey)
+            self.post(&sge, 1 if self.slot_size else 0)
+
+    cdef post_work(self, Work work):
+        cdef abi.ibv_sge sges[MAX_SGES]
+        cdef int count = 0
+        for i in range(work.count):
+            if work.pieces[i].length:
+                sges[count] = abi.ibv_sge(
+                    work.pieces[i].addr, work.pieces[i].length, work.pieces[i].lkey
+                )
+                count += 1
+        work.outstanding = 1
+        self.works[self.posted % self.depth] = work
+        self.post(sges, count)
+
+    cdef complete(self, abi.ibv_wc* entry):
+        if (entry.wr_id ^ self.completed) & SEQUENCE_MASK or self.completed == self.posted:
+            return
+        if entry.status != abi.IBV_WC_SUCCESS:
+            self.qp.fail_with_status("a receive", entry)
+            if self.completed < self.posted:
+                self.fail_oldest()
+            return
+        cdef Arrival arrival = Arrival(
+            entry.byte_len, ntohl(entry.imm_data), entry.wc_flags & abi.IBV_WC_WITH_IMM,
+            entry.opcode == abi.IBV_WC_RECV_RDMA_WITH_IMM,
+        )
+        cdef uint64_t slot = self.completed % self.depth
+        cdef Work work
+        self.completed += 1
+        self.arrived += 1
+        self.nbytes += entry.byte_len
+        if self.works is not None:
+            work = <Work>self.works[slot]
+            work.nbytes, work.imm, work.has_imm = arrival.nbytes, arrival.imm, arrival.has_imm
+            self.taken += 1
+            self.retire(slot)
+            return
+        self.arrivals[slot] = arrival
+        if self.qp.is_closing:
+            self.discard()
+        elif self.qp.on_message is not None:
+            self.qp.need_delivery()
+        else:
+            self.receivers.wake_one()
+
+    cdef retire(self, uint64_t slot):
+        cdef Work work = <Work>self.works[slot]
+        self.works[slot] = None
+        work.outstanding = 0
+        work.settle()
+
+    cdef fail_oldest(self):
+        cdef uint64_t slot = self.completed % self.depth
+        self.completed += 1
+        if self.works is not None:
+            (<Work>self.works[slot]).has_failed = True
+            self.retire(slot)
+
+    cdef discard(self):
+        """Nobody will read any more, but a peer that is closing too must not wait for room."""
+        if self.works is None:
+            self.taken = self.arrived
+            self.refill()
+
+    cdef inline bint has_ended(self) noexcept:
+        return self.qp.cause is not None and self.completed == self.posted
+
+    cdef inline bint has_news(self) noexcept:
+        return self.taken < self.arrived or self.qp.is_closing or self.has_ended()
+
+    cdef first_wait(self):
+        """What a receiving task awaits before it looks: a wake-up, a checkpoint or nothing."""
+        self.qp.reactor.check()
+        if self.works is not None:
+            raise ValueError("this QP has recv_size=None: use post_recv(), or give a recv_size")
+        return self.receivers.pace() if self.has_news() else self.receivers.wait()
+
+    cdef Arrival* peek(self) except NULL:
+        if self.qp.is_closing or self.taken == self.arrived:
+            raise self.qp.refusal()
+        return &self.arrivals[self.taken % self.depth]
+
+    cdef bytes take(self, Arrival* arrival):
+        cdef bytes data = PyBytes_FromStringAndSize(
+            <char*>self.slot_at(self.taken),
+            0 if arrival.is_write else min(arrival.nbytes, self.slot_size),
+        )
+        self.taken += 1
+        self.refill()
+        return data

@@ -1,0 +1,63 @@
+# What operations give back.
+
+@cython.final
+cdef class Completion:
+    """The result of `post_send` or `post_recv`: `nbytes`, and `imm`, which is None when absent."""
+
+    cdef readonly uint64_t nbytes
+    cdef readonly object imm
+
+    def __repr__(self):
+        return f"Completion(nbytes={self.nbytes}, imm={self.imm})"
+
+
+@cython.final
+cdef class Message:
+    """What `recv_message` returns: `data`, `nbytes`, and `imm`, which is None when absent.
+
+    For a write with immediate, `data` is empty and `nbytes` is the size of the write.
+    """
+
+    cdef readonly bytes data
+    cdef readonly uint64_t nbytes
+    cdef readonly object imm
+
+    def __repr__(self):
+        return f"Message(nbytes={self.nbytes}, imm={self.imm})"
+
+
+@cython.final
+cdef class Pending:
+    """Posted work. Await it for its `Completion`, as often as you like.
+
+    Cancelling ends only the wait: the work keeps its buffer until it completes or the QP is gone.
+    """
+
+    cdef Work work
+
+    def __init__(self):
+        raise TypeError("post_send and post_recv make these")
+
+    def done(self):
+        """Whether the work has ended, well or not."""
+        return self.work.is_done
+
+    def __await__(self):
+        return self._completion().__await__()
+
+    async def _completion(self):
+        cdef Work work = self.work
+        work.reactor.check()
+        await work.watchers.until(self.done)
+        work.end()
+        cdef Completion completion = Completion.__new__(Completion)
+        completion.nbytes = work.nbytes
+        completion.imm = work.imm if work.has_imm else None
+        return completion
+
+
+cdef Pending handle_for(Work work):
+    cdef Pending pending = Pending.__new__(Pending)
+    work.watchers = WaitQueue(work.reactor)
+    pending.work = work
+    return pending

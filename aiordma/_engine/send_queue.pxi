@@ -1,0 +1,295 @@
+# The send queue: work waits in line for slots, becomes requests, and is retired in order.
+
+cdef enum:
+    MAX_SGES = 4
+    MAX_CHAIN = 64
+
+cdef struct Request:
+    abi.ibv_send_wr wr
+    abi.ibv_sge sges[MAX_SGES]
+
+
+cdef void* allocate(size_t count, size_t size) except NULL:
+    cdef void* memory = PyMem_Calloc(count, size)
+    if memory == NULL:
+        raise MemoryError
+    return memory
+
+
+@cython.final
+cdef class SendQueue:
+    cdef QueuePair qp
+    cdef CompletionQueue cq
+    cdef WaitQueue backlog
+    cdef int sges
+    cdef uint64_t depth, max_message, max_inline, copy_limit
+
+    # A request's slot is its sequence number, masked; so is the end of its part of the staging.
+    cdef list works
+    cdef uint64_t* staging_ends
+    cdef uint64_t mask, retired, built
+
+    # Requests built since the last doorbell.
+    cdef Request* chain
+    cdef int chain_length, chain_room
+    cdef bint doorbell_is_due
+
+    # Small unregistered buffers are copied to a ring, which empties in the order that it fills.
+    cdef uint64_t staging, staging_size, staged, unstaged
+    cdef uint32_t staging_lkey
+
+    cdef uint64_t doorbells, slot_waits
+    cdef uint64_t operations[8]  # by opcode
+    cdef uint64_t nbytes[8]
+
+    def __init__(
+        self, QueuePair qp, CompletionQueue cq, capacity, max_message, RegionSlice staging
+    ):
+        self.qp, self.cq = qp, cq
+        self.backlog = WaitQueue(qp.reactor)
+        self.depth = capacity.send_depth
+        self.sges = min(capacity.send_sges, MAX_SGES)
+        self.max_inline = capacity.inline
+        self.max_message = min(max_message, 1 << 31)
+        self.mask = (1 << (capacity.send_depth - 1).bit_length()) - 1
+        self.works = [None] * <Py_ssize_t>(self.mask + 1)
+        self.staging_ends = <uint64_t*>allocate(self.mask + 1, sizeof(uint64_t))
+        # Half the queue at most, so that the NIC works on one chain while we refill the other.
+        self.chain_room = max(1, min(<int>self.depth // 2, <int>MAX_CHAIN))
+        self.chain = <Request*>allocate(self.chain_room, sizeof(Request))
+        self.staging, self.staging_size = staging.addr, staging.length
+        self.staging_lkey = staging.memory.lkey
+        self.copy_limit = min(self.staging_size // MAX_SGES, self.max_message)
+
+    def __dealloc__(self):
+        PyMem_Free(self.staging_ends)
+        PyMem_Free(self.chain)
+
+    cdef inline bint is_idle(self) noexcept:
+        return self.retired == self.built and self.backlog.first is None
+
+    cdef inline submit(self, Work work):
+        if work.line is None:
+            if not work.is_claimed:
+                work.claim()
+            self.backlog.append(work)
+        self.fill()
+        if work.line is not None:
+            self.slot_waits += 1
+
+    cdef advance(self):
+        """Something has left the queue or the line: let the next work in."""
+        if self.qp.cause is None:
+            self.fill()
+            self.ring_soon()
+        if self.qp.is_closing:
+            self.qp.note_progress()
+
+    cdef fill(self):
+        cdef Work work
+        cdef int built
+        while self.backlog.first is not None:
+            work = <Work>self.backlog.first
+            if work.unpinned is not None:
+                return
+            built = 0
+            while work.next_piece < work.count:
+                if self.chain_length == self.chain_room:
+                    self.ring()
+                    if self.qp.cause is not None:
+                        return
+                if self.built - self.retired == self.depth or not self.build(work):
+                    break
+                built += 1
+            # Signal the end of each work, so that none waits on the fate of a later one.
+            if built and self.chain_length:
+                self.chain[self.chain_length - 1].wr.send_flags |= abi.IBV_SEND_SIGNALED
+            if work.next_piece < work.count:
+                return
+            self.backlog.remove(work)
+            self.operations[work.opcode] += 1
+            self.nbytes[work.opcode] += work.nbytes
+            work.settle()  # only an empty write_many ends here
+
+    cdef inline bint can_stage(self, uint64_t size) noexcept:
+        cdef uint64_t to_end = self.staging_size - self.staged % self.staging_size
+        if size > to_end and self.staged != self.unstaged:
+            size += to_end
+        return self.staged + size - self.unstaged <= self.staging_size
+
+    cdef inline uint64_t stage(self, uint64_t size) noexcept:
+        """Take a stretch that `can_stage` has allowed, and give its address."""
+        cdef uint64_t offset = self.staged % self.staging_size
+        if size > self.staging_size - offset:
+            if self.staged == self.unstaged:
+                self.unstaged += self.staging_size - offset
+            self.staged += self.staging_size - offset
+            offset = 0
+        self.staged += size
+        return self.staging + offset
+
+    cdef bint build(self, Work work) except -1:
+        """Make the work's next request; False if the staging area has no room for it."""
+        cdef Request* request = &self.chain[self.chain_length]
+        cdef abi.ibv_send_wr* wr = &request.wr
+        cdef Piece* first = &work.pieces[work.next_piece]
+        cdef Piece* piece = first
+        cdef Piece* end = work.pieces + work.count
+        cdef uint64_t offset = work.next_offset
+        cdef uint64_t total = 0, to_stage = 0, length, copy
+        cdef bint is_opaque = work.opcode == abi.IBV_WR_RDMA_READ
+        cdef bint staged[MAX_SGES]
+        cdef int count = 0, i
+
+        while True:
+            length = min(piece.length - offset, self.max_message - total)
+            if length:  # some NICs read an empty entry as one of 2 GiB
+                request.sges[count] = abi.ibv_sge(piece.addr + offset, length, piece.lkey)
+                staged[count] = piece.staged
+                to_stage += aligned(length) if piece.staged else 0
+                is_opaque |= piece.opaque
+                total += length
+                count += 1
+            offset += length
+            if offset < piece.length:
+                break
+            offset = 0
+            piece += 1
+            if piece == end or not piece.joined or count == self.sges:
+                break
+
+        if to_stage:
+            if not self.can_stage(to_stage):
+                return False
+            copy = self.stage(to_stage)
+            for i in range(count):
+                if staged[i]:
+                    memcpy(<void*>copy, <void*>request.sges[i].addr, request.sges[i].length)
+                    request.sges[i].addr = copy
+                    request.sges[i].lkey = self.staging_lkey
+                    copy += aligned(request.sges[i].length)
+
+        wr.wr_id = self.qp.wr_id_base | (self.built & SEQUENCE_MASK)
+        wr.next = &request[1].wr
+        wr.sg_list = request.sges
+        wr.num_sge = count
+        wr.opcode = work.opcode
+        wr.send_flags = abi.IBV_SEND_INLINE if 0 < total <= self.max_inline and not is_opaque else 0
+        if work.opcode >= abi.IBV_WR_ATOMIC_CMP_AND_SWP:
+            wr.wr.atomic.remote_addr, wr.wr.atomic.rkey = first.remote_addr, first.rkey
+            wr.wr.atomic.compare_add, wr.wr.atomic.swap = work.operand, work.swap
+            first.addr = request.sges[0].addr  # where the old value will land
+        else:
+            wr.wr.rdma.remote_addr = first.remote_addr + work.next_offset
+            wr.wr.rdma.rkey = first.rkey
+        if work.has_imm and piece == end:
+            wr.opcode += 1  # each opcode with an immediate follows its plain twin
+            wr.imm_data = htonl(work.imm)
+
+        work.next_piece = piece - work.pieces
+        work.next_offset = offset
+        work.outstanding += 1
+        self.works[self.built & self.mask] = work
+        self.staging_ends[self.built & self.mask] = self.staged
+        self.built += 1
+        self.chain_length += 1
+        return True
+
+    cdef inline ring_soon(self):
+        if self.chain_length and not self.doorbell_is_due:
+            self.doorbell_is_due = True
+            self.qp.reactor.doorbells.append(self)
+            self.qp.reactor.schedule()
+
+    cdef inline bint ring_now_or_soon(self) except -1:
+        """Ring at once for an idle NIC; else once for all that is posted in this turn."""
+        if (
+            self.built - self.retired == <uint64_t>self.chain_length
+            and not self.doorbell_is_due
+            and not self.qp.reactor.left_to_resume
+        ):
+            self.ring()
+            return True
+        self.ring_soon()
+        return False
+
+    cdef ring(self):
+        if not self.chain_length:
+            return
+        cdef abi.ibv_send_wr* last = &self.chain[self.chain_length - 1].wr
+        last.next = NULL
+        last.send_flags |= abi.IBV_SEND_SIGNALED
+        self.chain_length = 0
+        self.doorbells += 1
+        cdef int error = self.qp.port.c_post_send(&self.chain[0].wr)
+        if error:
+            self.qp.fail_to_post("ibv_post_send", error)
+
+    cdef complete(self, abi.ibv_wc* entry):
+        """Retire a request, and the unsignaled ones before it, which succeeded."""
+        cdef uint64_t last = self.retired + ((entry.wr_id - self.retired) & SEQUENCE_MASK)
+        cdef Work work
+        if last >= self.built - self.chain_length:
+            return
+        if entry.status != abi.IBV_WC_SUCCESS:
+            work = <Work>self.works[last & self.mask]
+            work.has_failed = True
+            self.qp.fail_with_status(OPERATION_NAMES[work.opcode], entry)
+        while self.retired <= last and self.retired < self.built:
+            self.retire()
+        if self.backlog.first is not None or self.qp.is_closing:
+            self.advance()
+
+    cdef inline retire(self):
+        """Rule 4: copy the result out, free the slot, and only then publish."""
+        cdef uint64_t slot = self.retired & self.mask
+        cdef Work work = <Work>self.works[slot]
+        if work.opcode >= abi.IBV_WR_ATOMIC_CMP_AND_SWP:
+            work.old_value = (<uint64_t*>work.pieces[0].addr)[0]
+        self.works[slot] = None
+        self.unstaged = max(self.unstaged, self.staging_ends[slot])
+        self.retired += 1
+        work.outstanding -= 1
+        work.settle()
+
+    cdef fail_unposted(self):
+        cdef Work work
+        while self.chain_length:
+            self.chain_length -= 1
+            self.built -= 1
+            work = <Work>self.works[self.built & self.mask]
+            self.works[self.built & self.mask] = None
+            work.outstanding -= 1
+            work.has_failed = True
+            work.settle()
+        while self.backlog.first is not None:
+            work = <Work>self.backlog.first
+            self.backlog.remove(work)
+            work.has_failed = True
+            work.settle()
+
+    cdef fail_posted(self):
+        while self.retired < self.built:
+            (<Work>self.works[self.retired & self.mask]).has_failed = True
+            self.retire()
+
+    cdef list unfinished(self):
+        cdef list works = [work for work in self.works if work is not None]
+        cdef Waiter waiting = self.backlog.first
+        while waiting is not None:
+            works.append(waiting)
+            waiting = waiting.behind
+        return works
+
+
+cdef inline uint64_t aligned(uint64_t size) noexcept:
+    return (size + 7) & ~<uint64_t>7
+
+
+cdef dict OPERATION_NAMES = {
+    abi.IBV_WR_SEND: "a send",
+    abi.IBV_WR_RDMA_WRITE: "a write",
+    abi.IBV_WR_RDMA_READ: "a read",
+    abi.IBV_WR_ATOMIC_CMP_AND_SWP: "compare_swap",
+    abi.IBV_WR_ATOMIC_FETCH_AND_ADD: "fetch_add",
+}

@@ -1,0 +1,263 @@
+# Waiting, the same on every loop. To asyncio a waiter is a future; to trio, a parked task. On both
+# it may refuse a cancellation, which the task then meets when it is woken.
+
+cdef enum WaitState:
+    FRESH
+    ASLEEP
+    WOKEN
+    CANCELLED
+
+
+cdef class Waiter:
+    cdef Reactor reactor
+    cdef WaitState state
+    cdef object task     # asyncio's wake-up callback, or trio's task
+    cdef object context
+    cdef object cancel_message
+    cdef WaitQueue line  # the queue that it stands in
+    cdef Waiter ahead, behind
+    cdef readonly bint shielded
+    cdef public bint _asyncio_future_blocking
+
+    # What a kind of waiter may change.
+
+    cdef bint start(self) except -1:
+        """True if the task must sleep."""
+        return True
+
+    cpdef bint withdraw(self) except -1:
+        if self.shielded:
+            return False
+        self.leave_line()
+        self.state = CANCELLED
+        return True
+
+    cpdef interrupted(self):
+        self.leave_line()
+        self.state = CANCELLED
+
+    cpdef end(self):
+        pass
+
+    # Sleeping and waking.
+
+    cpdef bint begin(self, task) except -1:
+        if not self.start():
+            self.state = WOKEN
+            return False
+        self.state = ASLEEP
+        self.task = task
+        return True
+
+    cdef inline leave_line(self):
+        if self.line is not None:
+            self.line.remove(self)
+
+    cdef wake(self):
+        if self.state != ASLEEP:
+            return
+        self.state = WOKEN
+        if self.reactor.asyncio_loop is None:
+            task, self.task = self.task, None
+            self.reactor.loop.unpark(task)
+        else:
+            self.reactor.woken.append(self)
+            self.reactor.schedule()
+
+    cdef resume(self):
+        callback, context = self.task, self.context
+        self.task = self.context = None
+        if callback is None:  # its coroutine was driven by hand, and closed
+            return
+        PyContext_Enter(context)
+        try:
+            callback(self)
+        finally:
+            PyContext_Exit(context)
+
+    def __await__(self):
+        if self.reactor.asyncio_loop is None:
+            return self.reactor.loop.park(self).__await__()
+        return self
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.state == FRESH and self.begin(None):
+            self._asyncio_future_blocking = True
+            return self
+        self.end()
+        raise StopIteration
+
+    def throw(self, error, value=None, traceback=None):
+        self.interrupted()
+        raise error if value is None else value
+
+    def close(self):
+        if not self.reactor.forked:
+            self.interrupted()
+
+    # What an asyncio task asks of the future that it awaits.
+
+    def get_loop(self):
+        return self.reactor.asyncio_loop
+
+    def add_done_callback(self, callback, *, context):
+        self.task = callback
+        self.context = context
+
+    def cancel(self, msg=None):
+        if self.state != ASLEEP or not self.withdraw():
+            return False
+        self.cancel_message = msg
+        self.reactor.woken.append(self)
+        self.reactor.schedule()
+        return True
+
+    def result(self):
+        if self.state == CANCELLED:
+            if self.cancel_message is None:
+                raise asyncio.CancelledError
+            raise asyncio.CancelledError(self.cancel_message)
+
+    def done(self):
+        return self.state >= WOKEN
+
+    def cancelled(self):
+        return self.state == CANCELLED
+
+
+@cython.final
+cdef class Checkpoint(Waiter):
+    """Lets the loop turn once."""
+
+    cdef bint start(self) except -1:
+        if self.reactor.asyncio_loop is None:
+            return False
+        self.reactor.woken.append(self)
+        self.reactor.schedule()
+        return True
+
+    cpdef bint withdraw(self) except -1:
+        return False  # it is on its way to being resumed
+
+
+@cython.final
+cdef class Ticket(Waiter):
+    """A place in a `WaitQueue`."""
+
+    cdef WaitQueue queue
+
+    cdef bint start(self) except -1:
+        self.queue.append(self)
+        return True
+
+    cpdef interrupted(self):
+        cdef bint was_chosen = self.state == WOKEN
+        Waiter.interrupted(self)
+        if was_chosen:
+            self.queue.wake_one()
+
+
+@cython.final
+cdef class WaitQueue:
+    """Tasks that wait for a condition, in order. A wake-up carries nothing: the task looks again.
+
+    One that is woken and then cancelled passes the wake-up on.
+    """
+
+    cdef Reactor reactor
+    cdef Waiter first, last
+
+    def __init__(self, Reactor reactor not None):
+        self.reactor = reactor
+
+    def __bool__(self):
+        return self.first is not None
+
+    cdef inline append(self, Waiter waiter):
+        waiter.line = self
+        waiter.ahead = self.last
+        if self.last is None:
+            self.first = waiter
+        else:
+            self.last.behind = waiter
+        self.last = waiter
+
+    cdef inline remove(self, Waiter waiter):
+        if waiter.ahead is None:
+            self.first = waiter.behind
+        else:
+            waiter.ahead.behind = waiter.behind
+        if waiter.behind is None:
+            self.last = waiter.ahead
+        else:
+            waiter.behind.ahead = waiter.ahead
+        waiter.line = waiter.ahead = waiter.behind = None
+
+    cpdef wait(self):
+        """Await this to sleep until woken."""
+        cdef Ticket ticket = Ticket.__new__(Ticket)
+        ticket.reactor = self.reactor
+        ticket.queue = self
+        return ticket
+
+    cpdef pace(self):
+        """For a result that needs no wait: None, or a checkpoint to await before taking it."""
+        if self.reactor.may_skip_yield():
+            self.reactor.immediate_results += 1
+            return None
+        cdef Checkpoint checkpoint = Checkpoint.__new__(Checkpoint)
+        checkpoint.reactor = self.reactor
+        return checkpoint
+
+    async def until(self, condition, *, seconds=None, bint shield=False):
+        """Return once `condition()` holds, or False after `seconds`. Always a checkpoint on trio.
+
+        With `shield`, a cancellation is raised only after that.
+        """
+        cdef Ticket ticket
+        cdef list expired = []
+        cancellation = timer = None
+
+        def expire():
+            expired.append(True)
+            self.wake_all()
+
+        if condition() and not shield:
+            checkpoint = self.pace()
+            if checkpoint is not None:
+                try:
+                    await checkpoint
+                except BaseException:
+                    self.wake_one()
+                    raise
+        try:
+            while not (expired or condition()):
+                if timer is None and seconds is not None:
+                    timer = self.reactor.loop.call_later(seconds, expire)
+                ticket = self.wait()
+                ticket.shielded = shield
+                try:
+                    await ticket
+                except asyncio.CancelledError as error:
+                    if not shield:
+                        raise
+                    cancellation = error
+        finally:
+            if timer is not None:
+                timer.cancel()
+        if cancellation is not None:
+            raise cancellation
+        return bool(condition())
+
+    cpdef wake_one(self):
+        cdef Waiter waiter = self.first
+        if waiter is not None:
+            self.remove(waiter)
+            waiter.wake()
+
+    cpdef wake_all(self):
+        while self.first is not None:
+            self.wake_one()
