@@ -1,1 +1,89 @@
-"""RDMA for Python's event loops."""
+"""RDMA for Python's event loops: `await qp.send(data)`, on asyncio, uvloop, trio and anyio."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+try:
+    from ._drivers import ports as _ports  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        f"aiordma's extension is not built in {__path__[0]}. If that is a checkout, it hides the "
+        "installed package: install it with `pip install -e .`, or run from another folder."
+    ) from error
+
+from ._core.address import QPAddress
+from ._core.connect import connect
+from ._core.cq import CQ, CQStats
+from ._core.device import Device, open_device
+from ._core.inventory import DeviceInfo, list_devices
+from ._core.listen import ConnectRequest, Listener, listen
+from ._core.options import QPOptions
+from ._core.qp import QP, QPStats
+from ._core.region import Region
+from ._drivers.interface import Access, Endpoint, Gid, GidType, PortInfo
+from ._engine import Completion, Message, Pages, Pending, RegionSlice, RemoteRegion
+from ._errors import (
+    ClosedError,
+    CompletionError,
+    ConnectError,
+    ConnectionLostError,
+    PeerClosedError,
+    QueueFullError,
+    RdmaError,
+    Status,
+)
+
+__all__ = [
+    "CQ",
+    "QP",
+    "Access",
+    "CQStats",
+    "ClosedError",
+    "Completion",
+    "CompletionError",
+    "ConnectError",
+    "ConnectRequest",
+    "ConnectionLostError",
+    "Device",
+    "DeviceInfo",
+    "Endpoint",
+    "Gid",
+    "GidType",
+    "Listener",
+    "Message",
+    "Pages",
+    "PeerClosedError",
+    "Pending",
+    "PortInfo",
+    "QPAddress",
+    "QPOptions",
+    "QPStats",
+    "QueueFullError",
+    "RdmaError",
+    "Region",
+    "RegionSlice",
+    "RemoteRegion",
+    "Status",
+    "connect",
+    "list_devices",
+    "listen",
+    "open_device",
+]
+
+if TYPE_CHECKING:
+    from . import messages as messages
+    from . import pyverbs as pyverbs
+    from . import rpc as rpc
+    from . import streams as streams
+    from . import testing as testing
+else:
+    # Pickles and tracebacks name the public path, which will not move.
+    for _name in ("QPAddress", "Endpoint", "Status", *(n for n in __all__ if n.endswith("Error"))):
+        globals()[_name].__module__ = __name__
+
+    def __getattr__(name: str) -> ModuleType:
+        """The layers above load on first use, so that `import aiordma` is all a program needs."""
+        if name in ("messages", "pyverbs", "rpc", "streams", "testing"):
+            return importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

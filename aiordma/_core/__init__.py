@@ -1,0 +1,1 @@
+"""Devices, regions, CQs, QPs and rdma_cm: plain verbs on the wire."""

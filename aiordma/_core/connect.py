@@ -1,0 +1,134 @@
+"""The client's side of rdma_cm."""
+
+from ipaddress import ip_address
+from typing import Unpack
+
+from .._drivers.interface import MAX_REQUEST_DATA, Endpoint, IPAddress
+from .._errors import ConnectError
+from .cm import Connection, State, Switchboard, checked_private_data, choose_device, split_mtu_note
+from .device import Device
+from .diagnosis import explained
+from .hosts import on_rdma_port, port_addresses, resolve
+from .options import QPOptions, Settings, duration, whole_number
+from .qp import QP
+from .resource import factory
+from .runtime import current_runtime
+
+RESOLVE_SECONDS = 10.0  # for ARP, or InfiniBand's path query
+
+
+@factory
+async def connect(
+    host: str,
+    port: int,
+    *,
+    device: Device | str | None = None,
+    private_data: bytes = b"",
+    connect_timeout: float | None = 10.0,
+    **options: Unpack[QPOptions],
+) -> QP:
+    """Connect to a listener through rdma_cm. Cancelling leaves nothing behind.
+
+    Args:
+        host: A name or an address; each address of a name is tried in turn.
+        port: The listener's port.
+        device: A `Device` to share with other connections, or a name as for `open_device`. Without
+            a `Device`, the QP gets one of its own on the NIC that the route picks, closed with it.
+        private_data: Up to 56 bytes for the server.
+        connect_timeout: Seconds for all of it; None for no limit.
+        **options: See `QPOptions`.
+
+    Raises:
+        ConnectError: Refused, rejected, unreachable, or not done in time.
+        RdmaError: This host lacks a device, or the resources for a QP.
+    """
+    port = whole_number("port", port, 1, 65535)
+    if connect_timeout is not None:
+        duration("connect_timeout", connect_timeout)
+    dialer = _Dialer(device, Settings.of(options), private_data)
+    try:
+        async with dialer.runtime.loop.timeout(connect_timeout):
+            errors = []
+            for address in await resolve(dialer.runtime, host, ConnectError):
+                try:
+                    return await dialer.dial(address, port)
+                except ConnectError as error:
+                    if error.private_data.strip(b"\0"):  # the server has answered
+                        raise
+                    errors.append(error)
+            raise errors[0]
+    except TimeoutError:
+        raise ConnectError(
+            f"cannot connect to {host} port {port}: no answer in {connect_timeout} seconds. "
+            "Check the address and the link, and that the server's loop runs; "
+            "or raise connect_timeout."
+        ) from None
+
+
+class _Dialer:
+    def __init__(self, device: Device | str | None, settings: Settings, private_data: bytes):
+        self.private_data = checked_private_data(private_data, MAX_REQUEST_DATA)
+        self.runtime = current_runtime()
+        self.settings = settings
+        self.device, self.driver, self.nic = choose_device(device, settings)
+        self._changed = self.runtime.wait_queue()
+
+    async def dial(self, address: IPAddress, port: int) -> QP:
+        if address.is_unspecified:
+            address = ip_address("127.0.0.1" if address.version == 4 else "::1")
+        if address.is_loopback:
+            address = on_rdma_port(self.driver, self.nic, address)
+        peer = Endpoint(str(address), port)
+        with explained(f"connecting to {peer.host} port {port}", kind=ConnectError):
+            qp = await self._dial_from(None, peer)
+            if qp is not None:
+                return qp
+            # The route picked another NIC than the one asked for: leave from one of ours.
+            for source in port_addresses(self.driver, self.nic):
+                if source.version == address.version and (
+                    qp := await self._dial_from(str(source), peer)
+                ):
+                    return qp
+        raise ConnectError(
+            f"cannot connect to {peer.host}: the route does not go through {self.nic}. "
+            "Leave device= out, or use the peer's address on that NIC's network."
+        )
+
+    async def _dial_from(self, source: str | None, peer: Endpoint) -> QP | None:
+        """None if the route leaves by the wrong NIC."""
+        connection = Connection(*Switchboard.new_id(self.runtime, self.driver), peer, State.NEW)
+        connection.on_change = lambda _: self._changed.wake_all()
+        try:
+            connection.id.resolve_address(source, peer, RESOLVE_SECONDS)
+            await self._leave(connection, State.NEW)
+            if self.nic not in (None, connection.id.nic):
+                connection.abort()
+                return None
+            if connection.state is State.ADDRESSED:
+                connection.id.resolve_route(self.settings.traffic_class, RESOLVE_SECONDS)
+                await self._leave(connection, State.ADDRESSED)
+            return await self._handshake(connection)
+        except BaseException:
+            connection.abort()
+            raise
+
+    async def _handshake(self, connection: Connection) -> QP:
+        qp = connection.make_qp(self.device, self.settings)
+        connection.id.connect(qp._port, connection.transport(qp), self.private_data)
+        await self._leave(connection, State.ROUTED)
+        answer = connection.last_step
+        assert answer is not None
+        qp.private_data, mtu = split_mtu_note(answer.private_data)
+        transport = connection.transport(qp, answer, mtu)
+        if connection.state is State.ANSWERED:
+            connection.id.attach(qp._port, transport)
+            connection.id.establish()
+            connection.state = State.ESTABLISHED
+        qp.mtu = transport.mtu
+        qp._connected = True
+        return qp
+
+    async def _leave(self, connection: Connection, state: State) -> None:
+        await self._changed.until(lambda: connection.state is not state)
+        if connection.error is not None:
+            raise connection.error

@@ -1,0 +1,63 @@
+"""What devices the host has."""
+
+from dataclasses import dataclass
+
+from .._drivers import host_has_rdma, soft_driver, verbs_driver
+from .._drivers.interface import Driver, Gid, PortInfo
+from .._errors import RdmaError
+from .diagnosis import explained
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class DeviceInfo:
+    """A device, as `list_devices` found it.
+
+    Attributes:
+        name: What to pass as `device=`.
+        soft: Whether this is aiordma's own soft device, which is not RDMA.
+        ports: The state of each port.
+        gids: Each port's GID table, by port number.
+    """
+
+    name: str
+    soft: bool
+    ports: tuple[PortInfo, ...]
+    gids: dict[int, list[Gid]]
+
+
+def describe_nic(driver: Driver, name: str) -> DeviceInfo:
+    with explained(f"querying {name}"):
+        context = driver.open(name, None)
+        try:
+            numbers = range(1, context.limits.ports + 1)
+            return DeviceInfo(
+                name=name,
+                soft=driver is not verbs_driver,
+                ports=tuple(context.query_port(number) for number in numbers),
+                gids={number: context.query_gids(number) for number in numbers},
+            )
+        finally:
+            context.destroy()
+
+
+def nics_to_try(driver: Driver, wanted: str | None) -> list[str]:
+    names = driver.nic_names()
+    if not names:
+        raise RdmaError(
+            "libibverbs finds no RDMA device. `aiordma doctor` says what is missing; "
+            "to run without one, set AIORDMA_DEVICE=soft."
+        )
+    if wanted is not None and wanted not in names:
+        raise RdmaError(f"there is no RDMA device {wanted!r}. This host has {', '.join(names)}.")
+    return names if wanted is None else [wanted]
+
+
+def list_devices() -> list[DeviceInfo]:
+    """The host's RDMA devices, and last the soft one. Needs no event loop.
+
+    Raises:
+        RdmaError: The kernel has a device, but libibverbs is missing or cannot open it.
+    """
+    names = verbs_driver.nic_names() if host_has_rdma() else []
+    real = [describe_nic(verbs_driver, name) for name in names]
+    return [*real, describe_nic(soft_driver(), "soft")]

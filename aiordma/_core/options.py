@@ -1,0 +1,134 @@
+"""A QP's options, checked once."""
+
+import bisect
+import math
+import operator
+from dataclasses import dataclass, fields
+from typing import Any, TypedDict
+
+from .._drivers.interface import RNR_DELAYS, Limits, Transport
+from .cq import CQ
+
+MAX_DEPTH = 1 << 16
+
+
+class QPOptions(TypedDict, total=False):
+    """The keywords that `connect`, `listen` and `Device.create_qp` take for their QPs.
+
+    Attributes:
+        send_depth: Requests in flight (128). Beyond that, callers wait in order.
+        recv_depth: Receives posted (32).
+        recv_size: The largest message that `recv` takes (4096). None: you call `post_recv`.
+        cq: A CQ to share, on the same device. By default the QP has its own.
+        busy_poll: Seconds to go on polling after a completion before sleeping. 0 is off.
+        cancel_grace: Seconds that a cancellation or a close waits for the NIC (1).
+        ack_timeout: Seconds before a packet is sent again (0.5), rounded up to 4.096 µs * 2**n.
+        retries: How often it is sent again, 0 to 7 (7).
+        rnr_delay: Seconds that a peer waits when we have no receive posted (0.00064).
+        rnr_retries: How often we try a peer that has none, 0 to 7 (7, which is for ever).
+        outstanding_reads: Reads and atomics in flight each way (16), if the NICs allow.
+        traffic_class: The IP traffic class on RoCE: DSCP times 4 (0).
+        service_level: The InfiniBand service level, 0 to 15 (0).
+    """
+
+    send_depth: int
+    recv_depth: int
+    recv_size: int | str | None
+    cq: CQ | None
+    busy_poll: float
+    cancel_grace: float
+    ack_timeout: float
+    retries: int
+    rnr_delay: float
+    rnr_retries: int
+    outstanding_reads: int
+    traffic_class: int
+    service_level: int
+
+
+def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
+    if not lowest <= number <= highest:
+        raise ValueError(f"{name} must be from {lowest} to {highest}, not {number}")
+    return number
+
+
+def byte_count(name: str, value: int | str, lowest: int = 0, highest: int = (1 << 63) - 1) -> int:
+    """A number of bytes, or text such as `64k` or `1MiB`; both count in powers of 1024."""
+    if isinstance(value, str):
+        import humanfriendly  # slow to import, and seldom needed
+
+        try:
+            value = humanfriendly.parse_size(value, binary=True)
+        except humanfriendly.InvalidSize:
+            raise ValueError(f"{name} must be a size such as 64k or 1MiB, not {value!r}") from None
+    return whole_number(name, value, lowest, highest)
+
+
+def duration(name: str, value: Any, longest: float = 1e9) -> float:
+    if not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
+    if not 0 <= value <= longest:
+        raise ValueError(f"{name} must be from 0 to {longest:g} seconds, not {value}")
+    return value
+
+
+@dataclass(kw_only=True, slots=True)
+class Settings:
+    send_depth: int = 128
+    recv_depth: int = 32
+    recv_size: int | None = 4096
+    cq: CQ | None = None
+    busy_poll: float = 200e-6
+    cancel_grace: float = 1.0
+    ack_timeout: float = 0.5
+    retries: int = 7
+    rnr_delay: float = 640e-6
+    rnr_retries: int = 7
+    outstanding_reads: int = 16
+    traffic_class: int = 0
+    service_level: int = 0
+
+    @classmethod
+    def of(cls, options: Any) -> "Settings":
+        known = [field.name for field in fields(cls)]
+        for name in options:
+            if name not in known:
+                raise TypeError(f"unknown option {name!r}; a QP's are {', '.join(known)}")
+        return cls(**options)
+
+    def __post_init__(self) -> None:
+        for name, lowest, highest in (
+            ("send_depth", 1, MAX_DEPTH),
+            ("recv_depth", 1, MAX_DEPTH),
+            ("retries", 0, 7),
+            ("rnr_retries", 0, 7),
+            ("outstanding_reads", 1, 254),
+            ("traffic_class", 0, 255),
+            ("service_level", 0, 15),
+        ):
+            setattr(self, name, whole_number(name, getattr(self, name), lowest, highest))
+        if self.recv_size is not None:
+            self.recv_size = byte_count("recv_size", self.recv_size, 0, 1 << 30)
+        duration("busy_poll", self.busy_poll)
+        duration("cancel_grace", self.cancel_grace)
+        duration("ack_timeout", self.ack_timeout, 8000)
+        duration("rnr_delay", self.rnr_delay, 0.49)
+        if not isinstance(self.cq, CQ | None):
+            raise TypeError(f"cq must be a CQ, not {type(self.cq).__name__}")
+
+    def transport(self, limits: Limits, mtu: int) -> Transport:
+        return Transport(
+            mtu=mtu,
+            ack_timeout=math.ceil(math.log2(max(self.ack_timeout / 4.096e-6, 2))),
+            retries=self.retries,
+            rnr_delay=1 + bisect.bisect_left(RNR_DELAYS, self.rnr_delay),
+            rnr_retries=self.rnr_retries,
+            reads_out=min(self.outstanding_reads, limits.reads_out),
+            reads_in=min(self.outstanding_reads, limits.reads_in),
+            traffic_class=self.traffic_class,
+            service_level=self.service_level,
+        )

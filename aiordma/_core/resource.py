@@ -1,0 +1,132 @@
+"""The life of everything that must be closed."""
+
+import functools
+import sys
+from collections.abc import Callable, Coroutine, Generator
+from types import FrameType, TracebackType
+from typing import Any, Generic, ParamSpec, Self, TypeVar
+
+from .._errors import ClosedError
+from .runtime import Runtime
+
+
+def caller() -> tuple[str, int]:
+    """The file and line of the nearest code that is not ours."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("aiordma."):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+class Resource:
+    """Something to close, by leaving its `async with`, by `await aclose()` or by `abort()`."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._is_closed = False
+        # Where to point a leak warning; None for a part that another resource closes.
+        self._origin: tuple[str, int] | None = caller()
+        runtime.resources[self] = None
+
+    @property
+    def closed(self) -> bool:
+        """Whether it has been closed on this side."""
+        return self._is_closed
+
+    async def aclose(self) -> None:
+        """Close in good order, within a bounded time. Repeatable; if cancelled, it aborts."""
+        if self._runtime.reactor.forked:
+            return
+        self._runtime.reactor.check()
+        try:
+            if not self._is_closed:
+                await self._wind_down()
+        finally:
+            self.abort()
+        if self._runtime.loop.asyncio_loop is None:
+            await self._runtime.checkpoint()
+
+    def abort(self) -> None:
+        """Close at once, failing whatever is under way. Works after the loop has closed, too."""
+        runtime = self._runtime
+        if self._is_closed or runtime.reactor.forked:
+            return
+        if runtime.loop.is_running():
+            runtime.reactor.check()
+        self._is_closed = True
+        del runtime.resources[self]
+        self._release()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None or isinstance(error, Exception):
+            await self.aclose()
+        else:
+            self.abort()  # cancelled or interrupted: nobody wants to wait
+
+    def _check_open(self) -> None:
+        self._runtime.reactor.check()
+        if self._is_closed:
+            raise ClosedError(f"the {type(self).__name__} is closed")
+
+    async def _wind_down(self) -> None:
+        """What an orderly close waits for, before `_release`."""
+
+    def _release(self) -> None:
+        """Free everything. Called once."""
+        raise NotImplementedError
+
+
+R = TypeVar("R", bound=Resource, covariant=True)
+P = ParamSpec("P")
+
+
+class Opening(Coroutine[Any, Any, R], Generic[R]):
+    """A resource on its way: await it, enter it with `async with`, or run it as a task."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, R]) -> None:
+        self._coroutine = coroutine
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Generator[Any, None, R]:
+        return self._coroutine.__await__()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._coroutine, name)  # the loops look at cr_frame and its kin
+
+    async def __aenter__(self) -> R:
+        self._resource = await self._coroutine
+        return self._resource
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._resource.__aexit__(kind, error, traceback)
+
+
+def factory(function: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, Opening[R]]:
+    """Let an `async def` that makes a resource be used with `async with`, too."""
+
+    @functools.wraps(function)
+    def open_resource(*args: P.args, **kwargs: P.kwargs) -> Opening[R]:
+        return Opening(function(*args, **kwargs))
+
+    return open_resource
