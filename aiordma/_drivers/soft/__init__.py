@@ -1,0 +1,25 @@
+"""The soft device: a NIC in Python, with verbs' semantics, that runs on the loop and talks TCP.
+
+It is as strict as the strictest hardware, and can be as odd as the oddest: see `quirks`.
+"""
+
+from ..._loops import Loop
+from ..interface import CmChannel, Context
+from .cm import SoftCmChannel
+from .nic import SoftContext
+
+
+class SoftDriver:
+    routes_loopback = True
+
+    def nic_names(self) -> list[str]:
+        return ["soft"]
+
+    def open(self, name: str, loop: Loop | None) -> Context:
+        return SoftContext(loop)
+
+    def create_cm_channel(self, loop: Loop) -> CmChannel:
+        return SoftCmChannel(loop)
+
+
+driver = SoftDriver()

@@ -1,0 +1,93 @@
+"""Connecting soft QPs by hand. A GID is an IP address, and a LID a TCP port.
+
+Each QP dials a link for its own requests, which the other NIC answers once its QP is connected.
+"""
+
+import os
+from ipaddress import IPv4Address, IPv6Address, ip_address
+
+from ..._loops import Loop
+from ..interface import Endpoint, Gid, GidType, Route
+from . import frames
+from .frames import GREETING, MAX_PAYLOAD, Frame, out_of_turn
+from .link import Door, Link, greeted
+from .qp import SoftQp
+
+MAX_EARLY_LINKS = 4  # for one QP that is not connected yet
+
+
+def own_gid() -> Gid:
+    address = ip_address(os.environ.get("AIORDMA_SOFT_ADDRESS", "127.0.0.1"))
+    if isinstance(address, IPv4Address):
+        address = IPv6Address(f"::ffff:{address}")
+    return Gid(index=0, raw=address.packed, type=GidType.ROCE_V2)
+
+
+class ManualConnections:
+    def __init__(self, loop: Loop, qps: dict[int, SoftQp]) -> None:
+        self._loop = loop
+        self._qps = qps
+        self._door: Door | None = None
+        self._early: dict[SoftQp, list[tuple[Link, tuple[int, int]]]] = {}
+
+    def lid(self) -> int:
+        if self._door is None:
+            self._door = Door(self._loop, Endpoint(str(own_gid().ip), 0), self._on_link)
+        return self._door.address.port
+
+    def connect(self, qp: SoftQp, route: Route) -> None:
+        host = Gid(index=0, raw=route.remote_gid, type=GidType.ROCE_V2).ip
+        link = Link.dial(self._loop, Endpoint(str(host), route.remote_lid))
+        qp.requester.link = link  # so that destroying the QP closes it
+
+        def on_ready(frame: Frame) -> None:
+            if frame.kind != frames.READY:
+                out_of_turn(frame)
+            link.parser.max_payload = MAX_PAYLOAD
+            link.on_frame = lambda f: qp.on_frame(f) if f.kind >= frames.ACK else out_of_turn(f)
+            qp.requester.use(link)
+
+        link.on_frame = on_ready
+        link.on_end = lambda _: qp.requester.go_unheard()
+        link.on_silence = qp.requester.go_unheard
+        link.send(
+            Frame(
+                frames.JOIN,
+                psn=route.psn,
+                rkey=qp.qp_num,
+                addr=route.remote_qp_num,
+                payload=GREETING,
+            )
+        )
+        for early, sender in self._early.pop(qp, ()):
+            self._join(qp, early, sender)
+
+    def _on_link(self, link: Link, frame: Frame) -> None:
+        if frame.kind != frames.JOIN or greeted(frame):
+            out_of_turn(frame)
+        link.on_frame = out_of_turn
+        qp, sender = self._qps.get(frame.addr), (frame.rkey, frame.psn)
+        if qp is None or len(self._early.get(qp, ())) >= MAX_EARLY_LINKS:
+            link.close()
+        elif qp.route is None:
+            self._early.setdefault(qp, []).append((link, sender))
+        else:
+            self._join(qp, link, sender)
+
+    def _join(self, qp: SoftQp, link: Link, sender: tuple[int, int]) -> None:
+        assert qp.route is not None
+        if qp.responder.link or sender != (qp.route.remote_qp_num, qp.route.remote_psn):
+            link.close()
+            return
+        link.parser.max_payload = MAX_PAYLOAD
+        link.on_frame = lambda f: qp.on_frame(f) if f.kind < frames.ACK else out_of_turn(f)
+        qp.responder.use(link)
+        link.send(Frame(frames.READY))
+
+    def forget(self, qp: SoftQp) -> None:
+        for link, _ in self._early.pop(qp, ()):
+            link.close()
+
+    def close(self) -> None:
+        if self._door is not None:
+            self._door.close()

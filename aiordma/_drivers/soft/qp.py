@@ -1,0 +1,205 @@
+"""A soft QP: its state, its limits, and the way of its completions to the CQ."""
+
+import errno
+from collections import deque
+from typing import TYPE_CHECKING
+
+from ..._errors import Status
+from ..interface import AsyncEvent, Capacity, Route, Transport
+from ..ports import QpPort, view_of
+from . import frames
+from .cq import Entry, Slots, SoftCq
+from .events import os_error
+from .frames import MAX_PAYLOAD, Frame, ProtocolViolation
+from .link import Link
+from .memory import KeyTable, Sges
+from .quirks import Quirk
+from .requester import Request, Requester
+from .responder import Responder
+
+if TYPE_CHECKING:
+    from .nic import SoftContext
+
+SIGNALED, INLINE = 2, 8
+WC_SEND, WC_RECV, WC_RECV_WRITE = 0, 128, 129
+# By verbs' opcode: the frame, the completion's opcode, and whether it has an immediate.
+_OPCODES = [
+    (frames.WRITE, 1, False),
+    (frames.WRITE, 1, True),
+    (frames.SEND, WC_SEND, False),
+    (frames.SEND, WC_SEND, True),
+    (frames.READ, 2, False),
+    (frames.COMPARE_SWAP, 3, False),
+    (frames.FETCH_ADD, 4, False),
+]
+
+
+class SoftQp(QpPort):
+    def __init__(
+        self,
+        nic: "SoftContext",
+        keys: KeyTable,
+        send_cq: SoftCq,
+        recv_cq: SoftCq,
+        capacity: Capacity,
+    ) -> None:
+        queue_bytes = 64 * (capacity.send_depth + capacity.recv_depth)
+        self._charged = nic.locked.charge(0, queue_bytes, "ibv_create_qp")
+        self.handle = self.qp_num = nic.new_number()
+        self.capacity = capacity
+        self.keys = keys
+        self.mood = nic.mood
+        self.requester = Requester(self)
+        self.responder = Responder(self)
+        self.route: Route | None = None
+        self.is_broken = False
+        self.is_holding = False
+        self.planned_failures: dict[int, int] = {}  # statuses, by the count of requests posted
+        self.requests_posted = 0
+        self._nic = nic
+        self._send_cq, self._recv_cq = send_cq, recv_cq
+        self._send_slots, self._recv_slots = Slots(capacity.send_depth), Slots(capacity.recv_depth)
+        self._withheld: deque[tuple[SoftCq, Entry]] = deque()
+        self._is_quiet = False
+        nic.qps[self.qp_num] = self
+        send_cq.qps.add(self)
+        recv_cq.qps.add(self)
+
+    @property
+    def links(self) -> set[Link]:
+        return {link for link in (self.requester.link, self.responder.link) if link is not None}
+
+    def start(self, transport: Transport) -> None:
+        if self.requester.transport is not None or self.is_broken:
+            raise os_error(errno.EINVAL, "ibv_modify_qp")
+        self.requester.transport = transport
+        self.responder.rnr_delay = transport.rnr_delay
+
+    def connect(self, route: Route, transport: Transport) -> None:
+        self.start(transport)
+        self.route = route
+        self._nic.manual.connect(self, route)
+
+    def on_frame(self, frame: Frame) -> None:
+        if frame.kind >= frames.ACK:
+            self.requester.on_response(frame)
+        elif frame.kind >= frames.SEND:
+            self.responder.on_request(frame)
+        else:
+            raise ProtocolViolation("a handshake frame in mid-connection")
+
+    def post_send(
+        self,
+        wr_id: int,
+        opcode: int,
+        flags: int,
+        sges: Sges,
+        imm: int,
+        target: tuple[int, int, int, int],
+    ) -> None:
+        nbytes = sum([length for _, length, _ in sges])
+        kind, completion_opcode, has_imm = _OPCODES[opcode]
+        if self.requester.transport is None and not self.is_broken:
+            raise os_error(errno.EINVAL, "ibv_post_send")
+        if len(sges) > self.capacity.send_sges or (
+            flags & INLINE and nbytes > self.capacity.inline
+        ):
+            raise os_error(errno.EINVAL, "ibv_post_send")
+        self._send_slots.take("ibv_post_send")
+        self.requests_posted += 1
+        doom = self.planned_failures.pop(self.requests_posted, 0)
+        if nbytes > self._nic.max_message:
+            doom = Status.LOC_LEN_ERR
+        inline = None
+        if flags & INLINE:
+            inline = b"".join([view_of(addr, length) for addr, length, _ in sges])
+        elif kind >= frames.READ:
+            self._take_over(sges)
+        request = Request(
+            wr_id, kind, completion_opcode, bool(flags & SIGNALED), sges, nbytes, inline,
+            imm if has_imm else None, target, doom,
+        )  # fmt: skip
+        if self.is_broken:
+            self.complete_send(request, Status.WR_FLUSH_ERR, 1)
+        else:
+            self.requester.post(request)
+
+    def post_recv(self, wr_id: int, sges: Sges) -> None:
+        if len(sges) > self.capacity.recv_sges:
+            raise os_error(errno.EINVAL, "ibv_post_recv")
+        self._recv_slots.take("ibv_post_recv")
+        self._take_over(sges)
+        self.responder.receives.append((wr_id, sges))
+        if self.is_broken:
+            self.responder.flush()
+
+    def _take_over(self, sges: Sges) -> None:
+        if Quirk.INSTANT_REUSE in self.mood.quirks:
+            self.keys.scatter(sges, 0, b"\xa5" * min(sum(sge[1] for sge in sges), MAX_PAYLOAD))
+
+    def complete_send(self, request: Request, status: int, freed: int) -> None:
+        opcode, nbytes = request.completion_opcode, request.nbytes
+        if status and Quirk.JUNK_IN_FAILURES in self.mood.quirks:
+            opcode, nbytes = WC_RECV, 0xDEADBEEF
+        completion = request.wr_id, status, opcode, nbytes, None, self.qp_num
+        self._publish(self._send_cq, (completion, self._send_slots, freed))
+
+    def complete_receive(
+        self,
+        wr_id: int,
+        status: int,
+        is_write: bool = False,
+        nbytes: int = 0,
+        imm: int | None = None,
+    ) -> None:
+        opcode = WC_RECV_WRITE if is_write else WC_RECV
+        if status and Quirk.JUNK_IN_FAILURES in self.mood.quirks:
+            opcode, nbytes, imm = WC_SEND, 0xDEADBEEF, 0xDEADBEEF
+        completion = wr_id, status, opcode, nbytes, imm, self.qp_num
+        self._publish(self._recv_cq, (completion, self._recv_slots, 1))
+
+    def _publish(self, cq: SoftCq, entry: Entry) -> None:
+        if self.is_holding or self._withheld or (self.mood.chance and not self._is_quiet):
+            self._withheld.append((cq, entry))
+            self.mood.sooner_or_later(lambda: self.release(0 if self.is_holding else 1))
+        else:
+            cq.add(entry, quietly=self._is_quiet)
+
+    @property
+    def withheld(self) -> int:
+        return len(self._withheld)
+
+    def release(self, count: int) -> None:
+        for _ in range(min(count, len(self._withheld))):
+            cq, entry = self._withheld.popleft()
+            cq.add(entry)
+
+    def break_down(self, event: AsyncEvent | None = None) -> None:
+        if self.is_broken:
+            return
+        self.is_broken = True
+        if event is not None:
+            self._nic.events.put((event, self.handle))
+        self.responder.flush()
+        self.requester.flush()
+
+    def to_error(self) -> None:
+        # Some NICs make these flush entries while they are polled, and raise no event for them.
+        self._is_quiet = True
+        self.break_down()
+        self._is_quiet = False
+
+    def destroy(self) -> None:
+        self.to_error()
+        self._withheld.clear()
+        for link in self.links:
+            link.close()
+        self._nic.manual.forget(self)
+        del self._nic.qps[self.qp_num]
+        self._nic.locked.refund(self._charged)
+        for cq in {self._send_cq, self._recv_cq}:
+            cq.qps.discard(self)
+            # As on mlx5, its unpolled completions go with it.
+            cq.entries = deque(entry for entry in cq.entries if entry[0][5] != self.qp_num)
+            if cq.is_armed and Quirk.EVENT_AT_DESTROY in self.mood.quirks:
+                cq.fire()
