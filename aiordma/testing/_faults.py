@@ -1,0 +1,112 @@
+"""Making the soft device misbehave."""
+
+import random
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .._core.device import Device
+from .._core.options import byte_count, whole_number
+from .._core.qp import QP
+from .._drivers.interface import AsyncEvent
+from .._drivers.soft.cq import SoftCq
+from .._drivers.soft.nic import SoftContext
+from .._drivers.soft.qp import SoftQp
+from .._drivers.soft.quirks import Quirk
+from .._errors import Status
+
+
+class Faults:
+    """The controls of the soft NIC under a `Device`.
+
+    All soft devices on one loop share that NIC, and its faults last until the last of them closes.
+
+    Raises:
+        ValueError: The device is a real one.
+    """
+
+    def __init__(self, device: Device) -> None:
+        if not isinstance(device._context, SoftContext):
+            raise ValueError(f"faults need the soft device, and this is {device.name}")
+        self._nic = device._context
+
+    def _soft(self, qp: QP) -> SoftQp:
+        port = qp._port
+        if not isinstance(port, SoftQp) or self._nic.qps.get(port.qp_num) is not port:
+            raise ValueError(f"{qp!r} is closed, or not on this NIC")
+        return port
+
+    def set_quirks(self, *quirks: Quirk) -> None:
+        """Have exactly these quirks from now on."""
+        self._nic.mood.quirks = frozenset(one for several in quirks for one in several)
+
+    def vary_timing(self, seed: int | None = None) -> int:
+        """Delay completions and events by some loop turns, as `seed` decides. Prints the seed."""
+        seed = secrets.randbits(32) if seed is None else seed
+        print(f"aiordma: the soft device varies its timing with seed {seed}")
+        self._nic.mood.chance = random.Random(seed)
+        return seed
+
+    def hold(self, qp: QP) -> None:
+        """Keep the QP's completions from its CQ. The work itself goes on."""
+        self._soft(qp).is_holding = True
+
+    def held(self, qp: QP) -> int:
+        """How many completions are being kept back."""
+        return self._soft(qp).withheld
+
+    def release(self, qp: QP, count: int | None = None) -> None:
+        """Let the oldest `count` held completions through; by default all, and stop holding."""
+        port = self._soft(qp)
+        if count is None:
+            port.is_holding = False
+        port.release(port.withheld if count is None else count)
+
+    @contextmanager
+    def holding(self, qp: QP) -> Iterator[None]:
+        """`hold` for the length of a `with` block."""
+        port = self._soft(qp)
+        port.is_holding = True
+        try:
+            yield
+        finally:
+            port.is_holding = False
+            port.release(port.withheld)
+
+    def fail(self, qp: QP, status: Status, *, nth: int = 1) -> None:
+        """Fail the QP's `nth` send, write, read or atomic from now, which breaks the QP.
+
+        Each pair of a `write_many` or `read_many` counts as one.
+        """
+        if Status(status) is Status.SUCCESS:
+            raise ValueError("a failure's status cannot be SUCCESS")
+        port = self._soft(qp)
+        port.planned_failures[port.requests_posted + whole_number("nth", nth, 1, 1 << 62)] = status
+
+    def cut(self, qp: QP) -> None:
+        """End the connection so that both ends notice, as when a process crashes."""
+        for link in self._soft(qp).links:
+            link.cut()
+
+    def silence(self, qp: QP) -> None:
+        """Lose everything both ways, as when a host loses power. Only a sender notices."""
+        for link in self._soft(qp).links:
+            link.silence()
+
+    def overrun(self, qp: QP) -> None:
+        """Overrun the QP's CQ, which kills every QP on it."""
+        self._soft(qp)
+        assert isinstance(qp.cq._port, SoftCq)
+        qp.cq._port.overrun()
+
+    def remove_device(self) -> None:
+        """Unplug the NIC. A device opened after that has been noticed gets a new one."""
+        self._nic.events.put((AsyncEvent.DEVICE_FATAL, 0))
+
+    def limit_locked_memory(self, nbytes: int | str | None) -> None:
+        """Refuse regions, CQs and QPs beyond `nbytes` in all. None lifts the limit."""
+        self._nic.locked.limit = None if nbytes is None else byte_count("nbytes", nbytes)
+
+    def limit_message_size(self, nbytes: int | str) -> None:
+        """Lower the port's message limit (1 GiB), for QPs made from now on."""
+        self._nic.max_message = byte_count("nbytes", nbytes, 8, 1 << 30)

@@ -1,0 +1,56 @@
+"""Two QPs, connected to each other."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Unpack
+
+from .._core.connect import connect
+from .._core.device import Device
+from .._core.listen import listen
+from .._core.options import QPOptions
+from .._core.qp import QP
+from .._core.resource import Resource, factory
+
+
+class Pair(Resource):
+    """Unpacks as `(client, server)`; closing it closes both."""
+
+    def __init__(self, client: QP, server: QP) -> None:
+        super().__init__(client._runtime)
+        self._origin = None  # the QPs speak for themselves
+        self._qps = client, server
+
+    def __iter__(self) -> Iterator[QP]:
+        return iter(self._qps)
+
+    def __getitem__(self, index: int) -> QP:
+        return self._qps[index]
+
+    def __len__(self) -> int:
+        return 2
+
+    async def _wind_down(self) -> None:
+        await self._qps[0].device._close_together(self._qps)
+
+    def _release(self) -> None:
+        for qp in self._qps:
+            qp.abort()
+
+
+@factory
+async def connected_pair(
+    *, device: Device | str | None = None, **options: Unpack[QPOptions]
+) -> Pair:
+    """Connect two QPs through rdma_cm on this host: `async with connected_pair() as (a, b)`.
+
+    `device` and the options are as for `aiordma.connect`. Unless `device` is a `Device`, each end
+    has its own, as two processes would.
+    """
+    with ExitStack() as undo:
+        async with listen("127.0.0.1", 0, device=device, **options) as listener:
+            client = await connect(listener.host, listener.port, device=device, **options)
+            undo.callback(client.abort)
+            server = await listener.accept()
+            undo.callback(server.abort)
+        undo.pop_all()
+    return Pair(client, server)

@@ -1,0 +1,125 @@
+"""The pytest plugin: fixtures for pytest-asyncio and anyio tests, which fail a test that leaks."""
+
+import functools
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import pytest
+
+from .._core.cq import CQ
+from .._core.device import Device, open_device
+from .._core.qp import QP
+from ._faults import Faults
+from ._pairs import connected_pair
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("aiordma")
+    group.addoption(
+        "--rdma-device",
+        metavar="NAME",
+        help="the device for aiordma's fixtures: a NIC, hardware or soft "
+        "(default: AIORDMA_DEVICE, or else soft)",
+    )
+    group.addoption(
+        "--rdma-seed",
+        metavar="N",
+        type=int,
+        help="vary the soft device's timing with this seed",
+    )
+
+
+def _device_name(config: pytest.Config) -> str:
+    return str(config.getoption("rdma_device") or os.environ.get("AIORDMA_DEVICE") or "soft")
+
+
+def pytest_report_header(config: pytest.Config) -> str:
+    name = _device_name(config)
+    return f"aiordma: device {name}" + (" (TCP, not RDMA)" if name == "soft" else "")
+
+
+@asynccontextmanager
+async def _checked_device(name: str, seed: int | None) -> AsyncIterator[Device]:
+    async with open_device(name) as device:
+        if seed is not None and device.name == "soft":
+            Faults(device).vary_timing(seed)
+        resources = device._runtime.resources
+        before = set(resources)
+        yield device
+        left = [resource for resource in resources if resource not in before]
+        faults = [f"{r!r}, made at {r._origin[0]}:{r._origin[1]}" for r in left if r._origin]
+        faults += [
+            f"an event of {cq!r}"
+            for cq in left
+            if isinstance(cq, CQ) and cq.events_fetched != cq.events_acked
+        ]
+        for resource in left:
+            resource.abort()
+    if faults:
+        pytest.fail("the test leaked " + "; ".join(faults), pytrace=False)
+
+
+async def _device_fixture(
+    request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch
+) -> AsyncIterator[Device]:
+    name = _device_name(request.config)
+    monkeypatch.setenv("AIORDMA_DEVICE", name)  # for the code under test, and its subprocesses
+    async with _checked_device(name, request.config.getoption("rdma_seed")) as device:
+        yield device
+
+
+async def _pair_fixture(rdma_device: Device) -> AsyncIterator[tuple[QP, QP]]:
+    async with connected_pair(device=rdma_device) as (client, server):
+        yield client, server
+
+
+def _copy_of(function: Callable[..., AsyncIterator[Any]]) -> Any:
+    """pytest-asyncio marks the very function that it is given as its own."""
+
+    @functools.wraps(function)
+    async def copy(**fixtures: Any) -> AsyncIterator[Any]:
+        async with asynccontextmanager(function)(**fixtures) as value:
+            yield value
+
+    return copy
+
+
+# Each plugin runs only its own async fixtures, so there is a pair for each.
+_device_anyio = pytest.fixture(_device_fixture, name="_rdma_device_anyio")
+_pair_anyio = pytest.fixture(_pair_fixture, name="_qp_pair_anyio")
+with suppress(ImportError):
+    import pytest_asyncio
+
+    _device_asyncio = pytest_asyncio.fixture(
+        _copy_of(_device_fixture), name="_rdma_device_asyncio", loop_scope="function"
+    )
+    _pair_asyncio = pytest_asyncio.fixture(
+        _copy_of(_pair_fixture), name="_qp_pair_asyncio", loop_scope="function"
+    )
+
+
+def _on_the_tests_loop(request: pytest.FixtureRequest, name: str) -> Any:
+    plugin = "anyio" if "anyio_backend" in request.fixturenames else "asyncio"
+    return request.getfixturevalue(f"_{name}_{plugin}")
+
+
+@pytest.fixture
+def rdma_device(request: pytest.FixtureRequest) -> Any:
+    """An open `Device`, also made the default. Fails a test that leaks a resource or an ack."""
+    return _on_the_tests_loop(request, "rdma_device")
+
+
+@pytest.fixture
+def qp_pair(request: pytest.FixtureRequest, rdma_device: Device) -> Any:
+    """Two connected QPs on `rdma_device`."""
+    return _on_the_tests_loop(request, "qp_pair")
+
+
+@pytest.fixture
+def rdma_faults(rdma_device: Device) -> Faults:
+    """The soft device's `Faults`. On a real device the test is skipped."""
+    if rdma_device.name != "soft":
+        pytest.skip("faults need the soft device")
+    return Faults(rdma_device)

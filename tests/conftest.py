@@ -1,0 +1,73 @@
+"""One suite for every loop and both drivers.
+
+An unmarked test runs on whichever device `--rdma-device` names. The markers in pyproject.toml say
+where the others belong; elsewhere they are left out, and the summary says so.
+"""
+
+import os
+from collections import Counter
+
+import pytest
+
+LOOPS = {"asyncio": ("asyncio", {}), "uvloop": ("asyncio", {"use_uvloop": True}), "trio": "trio"}
+LEFT_OUT = pytest.StashKey[Counter]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--loops", default="asyncio,uvloop,trio", help="the loops to test on")
+    parser.addoption("--boot-lab", action="store_true", help="also test `aiordma lab` itself")
+    parser.addoption("--slow", action="store_true", help="also run the slow tests")
+
+
+def pytest_configure(config):
+    # Subprocesses, and tests without the fixtures, use the same device.
+    os.environ["AIORDMA_DEVICE"] = config.getoption("rdma_device") or "soft"
+
+
+def pytest_generate_tests(metafunc):
+    """Run each anyio test on each loop; one that fixes `anyio_backend` itself, on that."""
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "anyio_backend" in metafunc.fixturenames and not any(
+        "anyio_backend" in mark.args[0] for mark in marks
+    ):
+        names = metafunc.config.getoption("loops").split(",")
+        if metafunc.definition.get_closest_marker("asyncio_only"):
+            names = [name for name in names if name != "trio"]
+        if metafunc.definition.get_closest_marker("one_loop"):
+            names = ["uvloop"] if "uvloop" in names else names[:1]
+        metafunc.parametrize("anyio_backend", [LOOPS[name] for name in names], ids=names)
+
+
+@pytest.fixture
+def anyio_backend():
+    raise AssertionError("pytest_generate_tests gives this its values")
+
+
+def pytest_collection_modifyitems(config, items):
+    soft = os.environ["AIORDMA_DEVICE"] == "soft"
+    available = {
+        "soft": soft,
+        "verbs": not soft,
+        "two_hosts": not soft and "AIORDMA_LAB_PEER_ADDRESS" in os.environ,
+        "boots_lab": config.getoption("boot_lab"),
+        "slow": config.getoption("slow"),
+    }
+    config.stash[LEFT_OUT] = counts = Counter()
+    kept, left_out = [], []
+    for item in items:
+        missing = [mark.name for mark in item.iter_markers() if not available.get(mark.name, True)]
+        counts.update(missing[:1])
+        (left_out if missing else kept).append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    counts = config.stash.get(LEFT_OUT, Counter())
+    terminalreporter.write_line(f"These tests ran on the device {os.environ['AIORDMA_DEVICE']}.")
+    if os.environ["AIORDMA_DEVICE"] == "soft":
+        terminalreporter.write_line(
+            f"The lab was left out of this run: nothing ran on real verbs, and "
+            f"{counts['verbs'] + counts['two_hosts']} tests that need them did not run. "
+            "`tox -e lab` runs them."
+        )
