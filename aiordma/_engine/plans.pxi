@@ -29,7 +29,7 @@ cdef inline Piece* add_slice(Work work, RegionSlice part) except NULL:
     cdef Piece* piece = work.add_piece(part.addr, part.length)
     piece.lkey = memory.lkey
     piece.opaque = memory.source is None
-    work.exposes_memory = True
+    work.is_zero_copy = work.exposes_memory = True
     work.hold(memory)
     return piece
 
@@ -50,6 +50,7 @@ cdef Piece* add_buffer(Work work, buffer, bint may_stage) except NULL:
     if may_stage and not incoming and piece.length <= work.qp.sends.copy_limit:
         piece.staged = True
     elif piece.length:
+        work.is_zero_copy = True
         work.exposes_memory |= not is_frozen
         if work.unpinned is None:
             work.unpinned = []

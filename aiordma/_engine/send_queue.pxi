@@ -90,7 +90,7 @@ cdef class SendQueue:
         cdef int built
         while self.backlog.first is not None:
             work = <Work>self.backlog.first
-            if work.unpinned is not None:
+            if work.is_pinning:
                 return
             built = 0
             while work.next_piece < work.count:
@@ -109,6 +109,8 @@ cdef class SendQueue:
             self.backlog.remove(work)
             self.operations[work.opcode] += 1
             self.nbytes[work.opcode] += work.nbytes
+            if not work.is_zero_copy:
+                work.release()
             work.settle()  # only an empty write_many ends here
 
     cdef inline bint can_stage(self, uint64_t size) noexcept:

@@ -28,7 +28,10 @@ cdef class Work(Waiter):
     cdef uint64_t nbytes, operand, swap, old_value
     cdef uint32_t imm
     cdef bint has_imm, is_done, has_failed, is_claimed
-    cdef bint exposes_memory      # the NIC touches memory that the caller could change
+    cdef bint is_zero_copy        # the NIC touches the caller's memory
+    cdef bint exposes_memory      # and the caller could change that memory
+    cdef bint is_pinning          # it has its place in line, but may not be posted yet
+    cdef bint was_cut_short
     cdef object held              # what must outlive the NIC's access: regions and buffers
     cdef list also_held
     cdef list unpinned            # (index, buffer) of the pieces that have no lkey yet
@@ -131,6 +134,7 @@ cdef class Work(Waiter):
     async def _pin_then_run(self):
         # It takes its place in line first, so that later calls do not overtake it.
         self.claim()
+        self.is_pinning = True
         self.qp.sends.backlog.append(self)
         try:
             for index, buffer in self.unpinned:
@@ -153,6 +157,7 @@ cdef class Work(Waiter):
     cdef bint start(self) except -1:
         if self.is_done:
             return False
+        self.is_pinning = False
         self.qp.sends.submit(self)
         if self.qp.sends.ring_now_or_soon() and self.reactor.may_skip_yield():
             self.qp.sends.cq.poll_once()
@@ -178,10 +183,13 @@ cdef class Work(Waiter):
     cpdef end(self):
         if self.has_failed:
             raise self.qp.failure()
+        if self.was_cut_short:  # and the cancellation was taken back before it was raised
+            raise RdmaError("the operation was cancelled before all of it was posted")
 
     cdef bint stop_posting(self) except -1:
         """Post no more of it. True if the caller's memory is out of the NIC's reach."""
         if self.line is not None:
+            self.was_cut_short = True
             self.leave_line()
             self.qp.sends.advance()
         return not (self.outstanding and self.exposes_memory)
