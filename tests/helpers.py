@@ -9,9 +9,10 @@ from pathlib import Path
 import anyio
 import anyio.lowlevel
 
-from aiordma import Access
+from aiordma import Access, RemoteRegion
 
 ROOT = Path(__file__).parent.parent
+PEER = ROOT / "tests/conformance/peer.py"
 ALL_ACCESS = Access.REMOTE_READ | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC
 # -P keeps the working directory, where an unbuilt checkout may be, off the child's path.
 PYTHON = [sys.executable, "-P"]
@@ -71,3 +72,34 @@ async def read_line(process):
     while not line.endswith(b"\n"):
         line += await process.stdout.receive(1)
     return line.decode().strip()
+
+
+async def use_every_operation(qp, rounds=1):
+    """Exchange verified data with conformance/peer.py."""
+    remote = RemoteRegion.from_bytes(await qp.recv())
+    async with qp.device.alloc(len(remote)) as local:
+        for number in range(rounds):
+            data = os.urandom(100_000)
+            local.view[: len(data)] = data
+            await qp.send([b"gather", local[:2000]], imm=number)
+            echo = await qp.recv_message()
+            assert (echo.data, echo.imm) == (b"gather" + data[:2000], number)
+
+            await qp.post_send(b"posted")
+            assert await qp.recv() == b"posted"
+
+            await qp.write(local[: len(data)], remote[: len(data)])
+            await qp.write(data[:50][::-1], remote[:50], imm=7)
+            assert await qp.recv() == data[:50][::-1]
+            back = bytearray(len(data) - 50)
+            await qp.read(back, remote[50 : len(data)])
+            assert back == data[50:]
+
+            pairs = [(local[i : i + 100], remote[9 * i : 9 * i + 100]) for i in range(0, 20_000, 100)]
+            await qp.write_many(pairs)
+            local.view[:20_000] = bytes(20_000)
+            await qp.read_many(pairs)
+            assert local.view[:20_000] == data[:20_000]
+
+            assert await qp.fetch_add(remote[-8:], 5) == number
+            assert await qp.compare_swap(remote[-8:], number + 5, number + 1) == number + 5
