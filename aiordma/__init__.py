@@ -23,6 +23,7 @@ from ._core.qp import QP, QPStats
 from ._core.region import Region
 from ._drivers.interface import Access, Endpoint, Gid, GidType, PortInfo
 from ._engine import Completion, Message, Pages, Pending, RegionSlice, RemoteRegion
+from ._engine.engine import _unpickle_remote_region  # noqa: F401
 from ._errors import (
     ClosedError,
     CompletionError,

@@ -95,7 +95,9 @@ async def use_every_operation(qp, rounds=1):
             await qp.read(back, remote[50 : len(data)])
             assert back == data[50:]
 
-            pairs = [(local[i : i + 100], remote[9 * i : 9 * i + 100]) for i in range(0, 20_000, 100)]
+            pairs = [
+                (local[i : i + 100], remote[9 * i : 9 * i + 100]) for i in range(0, 20_000, 100)
+            ]
             await qp.write_many(pairs)
             local.view[:20_000] = bytes(20_000)
             await qp.read_many(pairs)

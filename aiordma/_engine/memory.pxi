@@ -99,11 +99,18 @@ cdef class RemoteRegion:
         return hash(self.to_bytes())
 
     def __reduce__(self):
-        return RemoteRegion.from_bytes, (self.to_bytes(),)
+        return _unpickle_remote_region, (self.to_bytes(),)
 
     def __repr__(self):
         return f"RemoteRegion(addr={self.addr:#x}, length={self.length}, rkey={self.rkey:#x})"
 
+
+
+def _unpickle_remote_region(data):
+    return RemoteRegion.from_bytes(data)
+
+
+_unpickle_remote_region.__module__ = "aiordma"  # stored pickles name it, so it must never move
 
 
 cdef RemoteRegion new_remote(uint64_t addr, uint64_t length, uint32_t rkey):
@@ -115,30 +122,33 @@ cdef RemoteRegion new_remote(uint64_t addr, uint64_t length, uint32_t rkey):
 cdef class RegionSlice:
     """A part of a region, from `region[start:stop]`. It can be sliced again."""
 
-    cdef Memory memory
+    cdef Memory parent  # None in a whole region: a cycle would keep its memory until a collection
     cdef readonly uint64_t addr
     cdef uint64_t length
 
     def __init__(self):
         raise TypeError("slice a region to get one: region[start:stop]")
 
+    cdef inline Memory memory(self):
+        return <Memory>self if self.parent is None else self.parent
+
     @property
     def view(self):
         """A `memoryview` of these bytes. It keeps the memory alive, also after closing."""
-        offset = self.addr - self.memory.addr
-        return self.memory.whole_view()[offset:offset + self.length]
+        offset = self.addr - self.memory().addr
+        return self.memory().whole_view()[offset:offset + self.length]
 
     @property
     def remote(self):
         """The `RemoteRegion` to give to a peer."""
-        self.memory.check_open()
-        return new_remote(self.addr, self.length, self.memory.rkey)
+        self.memory().check_open()
+        return new_remote(self.addr, self.length, self.memory().rkey)
 
     def __getitem__(self, index):
         cdef RegionSlice part = RegionSlice.__new__(RegionSlice)
         offset, part.length = span_of(index, self.length)
         part.addr = self.addr + offset
-        part.memory = self.memory
+        part.parent = self.memory()
         return part
 
     def __len__(self):
@@ -164,7 +174,6 @@ cdef class Memory(RegionSlice):
         self, Reactor reactor, domain, *, uint64_t addr, uint64_t length, bint writable, source,
         size_t guard=0,
     ):
-        self.memory = self
         self.addr, self.length = addr, length
         self.domain, self.source, self.writable = domain, source, writable
         self.guard = <void**>guard

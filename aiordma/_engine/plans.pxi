@@ -17,7 +17,7 @@ cdef inline Work new_work(QueuePair qp, int opcode, imm):
 
 
 cdef inline Piece* add_slice(Work work, RegionSlice part) except NULL:
-    cdef Memory memory = part.memory
+    cdef Memory memory = part.memory()
     memory.check_open()
     if memory.domain is not work.qp.domain:
         raise ValueError(

@@ -40,7 +40,7 @@ cdef class QueuePair:
         self.wr_id_base = WR_TAG << TAG_SHIFT | <uint64_t>self.token << TOKEN_SHIFT
         self.reactor = send_cq.reactor
         self.port, self.domain = port, domain
-        self.pool = staging.memory.view
+        self.pool = staging.memory().view
         self.window = <int64_t>(busy_poll * 1e9)
         self.cancel_grace = cancel_grace
         self.has_atomics = has_atomics

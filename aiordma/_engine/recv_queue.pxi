@@ -31,7 +31,7 @@ cdef class RecvQueue:
         else:
             self.arrivals = <Arrival*>allocate(self.depth, sizeof(Arrival))
             self.ring, self.slot_size = ring.addr, ring.length // self.depth
-            self.ring_lkey = ring.memory.lkey
+            self.ring_lkey = ring.memory().lkey
 
     def __dealloc__(self):
         PyMem_Free(self.arrivals)

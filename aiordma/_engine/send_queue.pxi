@@ -58,7 +58,7 @@ cdef class SendQueue:
         self.chain_room = max(1, min(<int>self.depth // 2, <int>MAX_CHAIN))
         self.chain = <Request*>allocate(self.chain_room, sizeof(Request))
         self.staging, self.staging_size = staging.addr, staging.length
-        self.staging_lkey = staging.memory.lkey
+        self.staging_lkey = staging.memory().lkey
         self.copy_limit = min(self.staging_size // MAX_SGES, self.max_message)
 
     def __dealloc__(self):

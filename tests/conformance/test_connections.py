@@ -310,7 +310,9 @@ async def test_the_layouts_are_fixed():
     address = QPAddress(qp_num=0x010203, psn=0x111213, lid=0x2122, gid=bytes(range(16)), mtu=1024)
     assert address.to_bytes().hex() == "00010203001112132122" + "0400" + bytes(range(16)).hex()
     for value in (remote, address):
-        assert pickle.loads(pickle.dumps(value)) == type(value).from_bytes(value.to_bytes()) == value
+        assert (
+            pickle.loads(pickle.dumps(value)) == type(value).from_bytes(value.to_bytes()) == value
+        )
         assert b"aiordma._" not in pickle.dumps(value)
         assert len({value, type(value).from_bytes(bytearray(value.to_bytes()))}) == 1
         with pytest.raises(ValueError, match="bytes, not 3"):

@@ -106,7 +106,9 @@ def test_one_loop_after_another(loop):
     anyio.run(trespass)
     a.abort()
     assert a.device.closed
-    with pytest.warns(ResourceWarning, match=r"QP.*test_processes.py:\d+, was never closed") as seen:
+    with pytest.warns(
+        ResourceWarning, match=r"QP.*test_processes.py:\d+, was never closed"
+    ) as seen:
         RUNNERS[loop](start_afresh)
     assert len(seen) == 1
     assert b.closed
