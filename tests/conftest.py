@@ -48,8 +48,10 @@ def pytest_collection_modifyitems(config, items):
     available = {
         "soft": soft,
         "verbs": not soft,
+        "lab_root": not soft and "AIORDMA_LAB" in os.environ,
         "two_hosts": not soft and "AIORDMA_LAB_PEER_ADDRESS" in os.environ,
         "boots_lab": config.getoption("boot_lab"),
+        "rdma_core": config.getoption("boot_lab"),
         "slow": config.getoption("slow"),
     }
     config.stash[LEFT_OUT] = counts = Counter()

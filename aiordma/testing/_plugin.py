@@ -8,9 +8,9 @@ from typing import Any
 
 import pytest
 
-from .._core.cq import CQ
 from .._core.device import Device, open_device
 from .._core.qp import QP
+from .._drivers.soft.nic import SoftContext
 from ._faults import Faults
 from ._pairs import connected_pair
 
@@ -49,16 +49,13 @@ async def _checked_device(name: str, seed: int | None) -> AsyncIterator[Device]:
         before = set(resources)
         yield device
         left = [resource for resource in resources if resource not in before]
-        faults = [f"{r!r}, made at {r._origin[0]}:{r._origin[1]}" for r in left if r._origin]
-        faults += [
-            f"an event of {cq!r}"
-            for cq in left
-            if isinstance(cq, CQ) and cq.events_fetched != cq.events_acked
-        ]
+        leaks = [f"{r!r}, made at {r._origin[0]}:{r._origin[1]}" for r in left if r._origin]
         for resource in left:
             resource.abort()
-    if faults:
-        pytest.fail("the test leaked " + "; ".join(faults), pytrace=False)
+    if isinstance(device._context, SoftContext):
+        leaks += device._context.would_have_hung
+    if leaks:
+        pytest.fail("the test leaked " + "; ".join(leaks), pytrace=False)
 
 
 async def _device_fixture(

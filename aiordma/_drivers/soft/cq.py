@@ -122,7 +122,8 @@ class SoftCq(CqPort):
         if self.qps:
             raise os_error(errno.EBUSY, "ibv_destroy_cq")
         if self.unacked:  # libibverbs would wait for ever, for too many acks as for too few
-            raise os_error(errno.EDEADLK, f"ibv_destroy_cq with {self.unacked} unacked events")
+            self._nic.would_have_hung.append(f"a CQ with {self.unacked} unacked events")
+            raise os_error(errno.EDEADLK, f"destroying {self._nic.would_have_hung[-1]}")
         self._is_dead = True
         # Its unfetched events go; the fd may stay readable, which promises nothing.
         self._channel.events = deque(cq for cq in self._channel.events if cq is not self)

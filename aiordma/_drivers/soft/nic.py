@@ -33,6 +33,7 @@ class SoftContext:
         self.max_message = 1 << 30
         self.locked = LockedMemory()
         self.qps: dict[int, SoftQp] = {}
+        self.would_have_hung: list[str] = []
         self.async_fd = -1
         if loop is not None:
             self.mood = Temperament(loop)

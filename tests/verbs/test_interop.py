@@ -1,0 +1,55 @@
+"""The examples against rdma-core's own programs."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import anyio
+import pytest
+from helpers import PYTHON, ROOT, child, read_line, until
+
+import aiordma
+
+pytestmark = [pytest.mark.anyio, pytest.mark.verbs, pytest.mark.one_loop]
+RPING, PINGPONG = ROOT / "examples/rping.py", ROOT / "examples/rc_pingpong.py"
+
+
+@pytest.fixture
+def gid():
+    return next(gid for gid in aiordma.list_devices()[0].gids[1] if gid.ip.version == 4)
+
+
+async def output_of(*command):
+    return (await anyio.run_process([str(word) for word in command], stderr=None)).stdout.decode()
+
+
+async def test_rping_as_our_client(gid):
+    async with child(*PYTHON, RPING, "server", gid.ip, 0) as server:
+        port = (await read_line(server)).split()[-1]
+        output = await output_of("rping", "-c", "-V", "-v", "-C", 10, "-a", gid.ip, "-p", port)
+        assert output.count("ping data: rdma-ping-") == 10
+        assert await read_line(server) == "answered 10 pings"
+
+
+async def test_rping_as_our_server(gid):
+    async with child("rping", "-s", "-V", "-v", "-a", gid.ip, "-p", 7174) as server:
+        await until(lambda: b"LISTEN" in subprocess.check_output(["rdma", "res", "show", "cm_id"]))
+        assert await output_of(*PYTHON, RPING, "client", gid.ip, 7174) == "verified 10 pings\n"
+        assert (await read_line(server)).startswith("server ping data: ping 0 from aiordma")
+
+
+async def test_rc_pingpong_as_our_client(gid):
+    async with child(*PYTHON, PINGPONG, "server", "127.0.0.1", 0) as server:
+        port = (await read_line(server)).split()[-1]
+        options = "-e", "-g", gid.index, "-n", 100, "-p", port
+        assert "100 iters in" in await output_of("ibv_rc_pingpong", *options, "127.0.0.1")
+        assert await read_line(server) == "received 409600 bytes in 100 rounds"
+
+
+async def test_rc_pingpong_as_our_server(gid):
+    port = 18515
+    async with child("ibv_rc_pingpong", "-e", "-g", gid.index, "-n", 100, "-p", port) as server:
+        await until(lambda: f":{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text())
+        output = await output_of(*PYTHON, PINGPONG, "client", "127.0.0.1", port)
+        assert output == "received 409600 bytes in 100 rounds\n"
+        assert await server.wait() == os.EX_OK
