@@ -101,6 +101,8 @@ class Listener(Resource):
         self._ready: deque[QP] = deque()
         self._arrivals = runtime.wait_queue()
         self._cause: RdmaError | None = None
+        # For a protocol on top, which has no task of its own: `_ready` or `_cause` has changed.
+        self._on_news: Callable[[], object] = lambda: None
         self._board, self._id = Switchboard.new_id(runtime, driver)
         self._board.route(self._id, self._handle)
         try:
@@ -202,6 +204,7 @@ class Listener(Resource):
         if connection.state is State.ESTABLISHED and connection.qp is not None:
             self._ready.append(connection.qp)
             self._arrivals.wake_one()
+            self._on_news()
         else:
             connection.abort()
 
@@ -211,6 +214,7 @@ class Listener(Resource):
         for connection in list(self._handshakes):
             self._finish_handshake(connection)
         self._arrivals.wake_all()
+        self._on_news()
 
     def _release(self) -> None:
         self._let_go(ClosedError("the Listener is closed"))

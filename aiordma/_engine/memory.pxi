@@ -144,6 +144,10 @@ cdef class RegionSlice:
         self.memory().check_open()
         return new_remote(self.addr, self.length, self.memory().rkey)
 
+    @property
+    def _region(self):
+        return self.memory()
+
     def __getitem__(self, index):
         cdef RegionSlice part = RegionSlice.__new__(RegionSlice)
         offset, part.length = span_of(index, self.length)
