@@ -1,0 +1,205 @@
+"""The sending half of a connection: the line of senders, and long messages."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from .._drivers.interface import Access
+from .._engine import RegionSlice, WaitQueue, byte_view
+from .._errors import RdmaError
+from ._memory import Pin
+from ._wire import SIZE
+
+if TYPE_CHECKING:
+    from ._connection import Connection
+
+OFFERS_AHEAD = 2  # the peer reads one while the next is pinned
+
+# A stretch of a message: memory that the CPU can read, or a slice that the peer can.
+Source = memoryview | RegionSlice
+
+
+class Sender:
+    def __init__(self, connection: "Connection", copy_limit: int) -> None:
+        self._connection = connection
+        self._protocol = connection._protocol
+        self._copy_limit = copy_limit
+        self.whole_limit = min(self._protocol.body_bytes, self._protocol.theirs.max_size)
+        # Each sender sleeps on a queue of its own; only the first may send.
+        self.line: OrderedDict[WaitQueue, None] = OrderedDict()
+        self.posted: deque[bytes] = deque()
+        self.pins: deque[Pin | None] = deque()  # one for each offer not yet released
+        self.credit_waits = 0
+        self._is_mid_message = False
+
+    def post(self, data: bytes) -> None:
+        """Send a message that fits in a frame, ahead of the line. The caller bounds how many."""
+        self.posted.append(data)
+        self.on_room()
+
+    def on_room(self) -> None:
+        protocol = self._protocol
+        while len(self.pins) > protocol.offers_out:
+            if pin := self.pins.popleft():
+                pin.end()
+        while self.posted and protocol.credits and not (self._is_mid_message or protocol.is_mute):
+            protocol.send_whole(self.posted.popleft())
+        protocol.wants_room = bool(self.line or self.posted)
+        if self.line:
+            next(iter(self.line)).wake_all()
+        elif not self.posted:
+            self._connection._changes.wake_all()
+
+    def on_end(self) -> None:
+        """The QP is gone, so the peer can read nothing any more."""
+        self.posted.clear()
+        while self.pins:
+            if pin := self.pins.popleft():
+                pin.end()
+        for turn in self.line:
+            turn.wake_all()
+
+    async def send(self, data: Any) -> None:
+        connection, protocol = self._connection, self._protocol
+        parts = data if isinstance(data, list | tuple) else (data,)
+        sources = [self._source(part) for part in parts]
+        size = sum(map(len, sources))
+        if size > protocol.theirs.max_size:
+            raise ValueError(
+                f"a message of {size} bytes is past the peer's max_size of "
+                f"{protocol.theirs.max_size}. Raise that, or send less at a time."
+            )
+        turn = connection._runtime.wait_queue()
+        self.line[turn] = None
+        protocol.wants_room = True
+        try:
+            await turn.until(lambda: next(iter(self.line)) is turn or connection._error)
+            views = [source for source in sources if isinstance(source, memoryview)]
+            if size <= protocol.body_bytes and len(views) == len(sources):
+                await self._room(turn, lambda: protocol.credits)
+                protocol.send_whole(b"".join(views))
+            else:
+                await self._send_long(turn, deque(filter(None, sources)), size)
+        finally:
+            del self.line[turn]
+            self.on_room()
+
+    def _source(self, part: object) -> Source:
+        if not isinstance(part, RegionSlice):
+            return byte_view(part, True)
+        if not part:
+            return memoryview(b"")
+        region = part._region
+        region._check_open()
+        is_readable = (
+            Access.REMOTE_READ in region.access
+            and region.device._domain is self._connection.device._domain
+        )
+        if is_readable and len(part) > self._copy_limit:
+            return part
+        try:
+            return part.view
+        except TypeError:
+            if is_readable:
+                return part
+            raise ValueError(
+                "a region registered by address cannot be copied, so the peer must read it. "
+                "Register it on conn.device, with access=Access.REMOTE_READ."
+            ) from None
+
+    async def _room(self, turn: WaitQueue, condition: Callable[[], object]) -> None:
+        connection = self._connection
+        while not (condition() or connection._error):
+            self.credit_waits += not self._protocol.may_send_part()
+            await turn.wait()
+        if self._protocol.is_mute:  # it has ended, or is about to
+            await connection._until_ended()
+            raise connection._failure()
+
+    async def _send_long(self, turn: WaitQueue, sources: deque[Source], size: int) -> None:
+        protocol = self._protocol
+        # Whether to copy is decided by a buffer's whole length, and not by what is left of it.
+        plan = deque((source, self._is_copied(source)) for source in sources)
+        await self._room(turn, protocol.may_send_part)
+        protocol.send_begin(size, _gather(plan, min(protocol.body_bytes - SIZE.size, size - 1)))
+        self._is_mid_message = True
+        try:
+            while plan:
+                await self._room(turn, protocol.may_send_part)
+                if plan[0][1]:
+                    protocol.send_part(_gather(plan, protocol.body_bytes))
+                else:
+                    await self._room(turn, lambda: protocol.offers_out < OFFERS_AHEAD)
+                    self._offer(plan)
+            if protocol.offers_out:
+                await turn.until(lambda: not protocol.offers_out or self._connection._error)
+                if protocol.offers_out:
+                    raise self._connection._failure()
+        except GeneratorExit:
+            self._connection._lose("a send was abandoned in the middle of its message")
+            raise
+        except BaseException:
+            await self._withdraw(turn)
+            raise
+        finally:
+            self._is_mid_message = False
+        protocol.messages_sent += 1
+        protocol.bytes_sent += size
+
+    def _is_copied(self, source: Source) -> bool:
+        return isinstance(source, memoryview) and len(source) <= self._copy_limit
+
+    def _offer(self, plan: deque[tuple[Source, bool]]) -> None:
+        source, _ = plan[0]
+        pin = None
+        if isinstance(source, RegionSlice):
+            remote = source.remote
+        else:
+            piece = source[: self._connection._piece_bytes].toreadonly()
+            try:
+                pin = Pin(self._connection.device, piece, Access.REMOTE_READ)
+            except RdmaError:  # no locked memory is left, or it is of a kind that cannot be pinned
+                _advance(plan, self._connection._piece_bytes)
+                plan.appendleft((source[: self._connection._piece_bytes], True))
+                return
+            remote = pin.region.remote
+        _advance(plan, len(remote))
+        self.pins.append(pin)
+        self._protocol.send_offer(remote)
+
+    async def _withdraw(self, turn: WaitQueue) -> None:
+        """Call the message off, and take the memory back before anyone goes on."""
+        connection, protocol = self._connection, self._protocol
+        if connection._error:
+            return
+        protocol.send_withdraw()
+        try:
+            await turn.until(
+                lambda: not protocol.offers_out or connection._error,
+                seconds=connection._grace,
+                shield=True,
+            )
+        finally:
+            if protocol.offers_out:
+                connection._lose(
+                    "it was aborted, as the only way to take a cancelled send's memory back from "
+                    "a peer that does not answer. Connect again, or raise cancel_grace"
+                )
+
+
+def _advance(plan: deque[tuple[Source, bool]], nbytes: int) -> None:
+    source, is_copied = plan.popleft()
+    if nbytes < len(source):
+        plan.appendleft((source[nbytes:], is_copied))
+
+
+def _gather(plan: deque[tuple[Source, bool]], room: int) -> bytes:
+    """Take up to `room` bytes from the front, as far as they are to be copied."""
+    chunks = []
+    while room and plan and plan[0][1]:
+        source = plan[0][0]
+        assert isinstance(source, memoryview)
+        chunks.append(source[:room])
+        _advance(plan, room)
+        room -= len(chunks[-1])
+    return b"".join(chunks)
