@@ -40,8 +40,10 @@ class Adapter:
         self.cqs: dict[int, CompletionQueue] = {}  # by handle, as events name them
         self.qps: dict[int, QueuePair] = {}
         self._is_open = True
+        self._removals = None
         if context.async_fd >= 0:
             runtime.loop.add_reader(context.async_fd, self.read_events)
+            self._removals = driver.watch_removals(runtime.loop, self._on_removal)
 
     @classmethod
     def open(cls, runtime: Runtime, driver: Driver, name: str) -> "Adapter":
@@ -66,6 +68,8 @@ class Adapter:
         if self.runtime.shared.get(key) is self:
             del self.runtime.shared[key]
         self.completions.unwatch()
+        if self._removals is not None:
+            self._removals.cancel()
         if self.context.async_fd >= 0:
             self.runtime.loop.remove_reader(self.context.async_fd)
         with tearing_down("a completion channel"):
@@ -97,6 +101,10 @@ class Adapter:
         elif kind in _QP_FAULTS and (qp := self.qps.get(handle)):
             status, cause = _QP_FAULTS[kind]
             qp._fail(CompletionError(f"the QP failed ({AsyncEvent(kind).name}): {cause}.", status))
+
+    def _on_removal(self, name: str) -> None:
+        if name == self.context.name:
+            self.remove()
 
     def remove(self) -> None:
         """Fail everything and let go unasked: the kernel's removal of a device waits for us."""

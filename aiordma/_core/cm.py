@@ -70,6 +70,8 @@ class Switchboard:
         self._channel = driver.create_cm_channel(runtime.loop)
         self._handlers: dict[CmId, Callable[[CmEvent], object]] = {}
         runtime.loop.add_reader(self._channel.fd, self._read_events)
+        # Even a listener with no connection holds its device open, through librdmacm.
+        self._removals = driver.watch_removals(runtime.loop, lambda _: None)
         runtime.shared[driver] = self
 
     @classmethod
@@ -97,6 +99,8 @@ class Switchboard:
             del self.runtime.shared[self.driver]
             self.runtime.loop.remove_reader(self._channel.fd)
             self._channel.destroy()
+            if self._removals is not None:
+                self._removals.cancel()
 
     def _read_events(self) -> None:
         # One at a time: an event fetched ahead could be for an id that its forerunner destroys.

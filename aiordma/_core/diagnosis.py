@@ -31,7 +31,10 @@ def describe(doing: str, error: OSError, context: Context | None = None, nbytes:
         cure = f"The process may open {limit} files. Close some, or raise it with `ulimit -n`."
     elif error.errno in (errno.ENOMEM, errno.EPERM, errno.EAGAIN) and context is not None:
         locked = context.locked_memory_limit()
-        cure = "The host or the NIC is out of memory or of queues. Close what is not in use."
+        cure = (
+            f"{'The memory is not mapped, or the' if nbytes else 'The'} host or the NIC is out of "
+            "resources. Close what is not in use."
+        )
         if locked is not None:
             cure = (
                 f"It pins {f'{nbytes} bytes of ' if nbytes else ''}memory, and the process's "

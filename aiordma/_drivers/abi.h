@@ -26,14 +26,14 @@ enum {
     IBV_QP_MAX_DEST_RD_ATOMIC = 1 << 17, IBV_QP_CAP = 1 << 19, IBV_QP_DEST_QPN = 1 << 20,
     IBV_PORT_ACTIVE = 4, IBV_LINK_LAYER_ETHERNET = 2,
     RDMA_PS_TCP = 0x106, RDMA_OPTION_ID = 0, RDMA_OPTION_ID_TOS = 0,
-    RDMA_CM_EVENT_CONNECT_REQUEST = 4
+    RDMA_CM_EVENT_CONNECT_REQUEST = 4, RDMA_CM_EVENT_DEVICE_REMOVAL = 11
 };
 
 union ibv_gid { uint8_t raw[16]; uint64_t alignment_[2]; };
 
 struct ibv_gid_entry { union ibv_gid gid; uint32_t gid_index, port_num, gid_type, ndev_ifindex; };
 
-struct ibv_device { void *ops_[2]; int kinds_[2]; char name[64]; char paths_[576]; };
+struct ibv_device { void *ops_[2]; int kinds_[2]; char name[64], dev_name[64]; char paths_[512]; };
 
 struct ibv_device_attr {
     uint64_t identity_[12]; uint32_t vendor_[4];

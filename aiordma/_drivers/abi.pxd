@@ -53,6 +53,7 @@ cdef extern from "abi.h" nogil:
         RDMA_OPTION_ID
         RDMA_OPTION_ID_TOS
         RDMA_CM_EVENT_CONNECT_REQUEST
+        RDMA_CM_EVENT_DEVICE_REMOVAL
 
     union ibv_gid:
         uint8_t raw[16]
@@ -66,6 +67,7 @@ cdef extern from "abi.h" nogil:
 
     struct ibv_device:
         char name[64]
+        char dev_name[64]
 
     struct ibv_device_attr:
         int max_qp_wr

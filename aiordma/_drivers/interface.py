@@ -6,10 +6,11 @@ except `Pd.register` and `Mr.destroy`, which may run on any thread.
 
 import enum
 import ipaddress
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from .._loops import Loop
+from .._loops import Cancellable, Loop
 from .ports import CqPort, QpPort
 
 IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -275,3 +276,6 @@ class Driver(Protocol):
         """Without a loop, the context serves for queries only."""
 
     def create_cm_channel(self, loop: Loop) -> CmChannel: ...
+
+    def watch_removals(self, loop: Loop, on_removal: Callable[[str], object]) -> Cancellable | None:
+        """Report, by NIC name, the removals for which no event comes."""

@@ -3,6 +3,8 @@
 It is as strict as the strictest hardware, and can be as odd as the oddest: see `quirks`.
 """
 
+from collections.abc import Callable
+
 from ..._loops import Loop
 from ..interface import CmChannel, Context
 from .cm import SoftCmChannel
@@ -20,6 +22,9 @@ class SoftDriver:
 
     def create_cm_channel(self, loop: Loop) -> CmChannel:
         return SoftCmChannel(loop)
+
+    def watch_removals(self, loop: Loop, on_removal: Callable[[str], object]) -> None:
+        """Its removal is an asynchronous event, as a hardware NIC's is."""
 
 
 driver = SoftDriver()

@@ -1,10 +1,12 @@
 """The driver for real NICs: libibverbs and librdmacm, loaded at run time."""
 
+from collections.abc import Callable
 from pathlib import Path
 
-from ..._loops import Loop
+from ..._loops import Cancellable, Loop
 from ..interface import CmChannel, Context
 from . import binding
+from .removal import RemovalWatch
 
 
 def host_has_rdma() -> bool:
@@ -23,6 +25,9 @@ class VerbsDriver:
 
     def create_cm_channel(self, loop: Loop) -> CmChannel:
         return binding.CmChannel()
+
+    def watch_removals(self, loop: Loop, on_removal: Callable[[str], object]) -> Cancellable:
+        return RemovalWatch(loop, on_removal)
 
 
 driver = VerbsDriver()

@@ -14,6 +14,7 @@ import resource
 
 from ..._errors import RdmaError
 from ..interface import Capacity, CmEvent, Endpoint, Gid, GidType, Limits, PortInfo
+from .removal import nic_of_node, note_librdmacms_context, release_librdmacms_context
 from .sockaddr import pack_sockaddr, unpack_sockaddr
 
 include "libraries.pxi"

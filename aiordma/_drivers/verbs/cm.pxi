@@ -38,6 +38,9 @@ cdef class CmChannel:
         cdef bint is_request = event.event == abi.RDMA_CM_EVENT_CONNECT_REQUEST
         cdef const char* data = <const char*>param.private_data
         try:
+            node = note_context(event.id)
+            if event.event == abi.RDMA_CM_EVENT_DEVICE_REMOVAL:
+                release_librdmacms_context(node)
             return CmEvent(
                 event.event,
                 self.wrap(event.id) if is_request else self.ids[<size_t>event.id],
@@ -54,6 +57,15 @@ cdef class CmChannel:
         if self.channel != NULL:
             rdma.destroy_event_channel(self.channel)
             self.channel = NULL
+
+
+cdef note_context(abi.rdma_cm_id* pointer):
+    cdef abi.ibv_context* context = pointer.verbs
+    if context == NULL:  # a wildcard listener, or an address that did not resolve
+        return None
+    node = context.device.dev_name.decode()
+    note_librdmacms_context(node, context.cmd_fd, context.async_fd)
+    return node
 
 
 cdef abi.rdma_conn_param connection_param(Qp qp, transport, bytes private_data) except *:
@@ -101,6 +113,7 @@ cdef class CmId:
     def listen(self, address, int backlog):
         cdef bytes packed = pack_sockaddr(*address)
         check(rdma.bind_addr(self.live(), <char*>packed), "rdma_bind_addr")
+        note_context(self.id)
         check(rdma.listen(self.id, backlog), "rdma_listen")
 
     def resolve_address(self, source, peer, double seconds):

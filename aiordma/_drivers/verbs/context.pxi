@@ -12,7 +12,7 @@ def nic_names():
 
 
 def open_context(str name):
-    """A context of our own, not librdmacm's: its events then reach one loop, and we can close it."""
+    """Our own context, not librdmacm's: its events then reach one loop, and we can close it."""
     load_libibverbs()
     cdef int count = 0
     cdef Context context = Context.__new__(Context)
@@ -36,6 +36,7 @@ def open_context(str name):
         raise
     context.async_fd = context.context.async_fd
     os.set_blocking(context.async_fd, False)
+    nic_of_node[context.context.device.dev_name.decode()] = name
     return context
 
 
