@@ -40,8 +40,13 @@ def describe_nic(driver: Driver, name: str) -> DeviceInfo:
             context.destroy()
 
 
+def _names(driver: Driver) -> list[str]:
+    with explained("listing the RDMA devices"):
+        return driver.nic_names()
+
+
 def nics_to_try(driver: Driver, wanted: str | None) -> list[str]:
-    names = driver.nic_names()
+    names = _names(driver)
     if not names:
         raise RdmaError(
             "libibverbs finds no RDMA device. `aiordma doctor` says what is missing; "
@@ -58,6 +63,6 @@ def list_devices() -> list[DeviceInfo]:
     Raises:
         RdmaError: The kernel has a device, but libibverbs is missing or cannot open it.
     """
-    names = verbs_driver.nic_names() if host_has_rdma() else []
+    names = _names(verbs_driver) if host_has_rdma() else []
     real = [describe_nic(verbs_driver, name) for name in names]
     return [*real, describe_nic(soft_driver(), "soft")]

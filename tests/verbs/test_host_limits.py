@@ -1,6 +1,7 @@
 """A host that lacks something gives an error with the cause and the cure."""
 
 import os
+import re
 import resource
 import subprocess
 
@@ -102,4 +103,6 @@ async def test_each_fd_that_a_connection_needs_is_the_last(rdma_device):
     else:
         pytest.fail(f"no connection with 20 fds to spare: {errors[-1]}")
     assert "ulimit -n" in errors[0]
+    for error in errors:  # the rest are the server's shortage, as the client hears of it
+        assert re.search("ulimit -n|lacks the resources|no answer", error)
     assert footprint() == before

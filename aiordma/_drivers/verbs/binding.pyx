@@ -11,6 +11,7 @@ from ..ports cimport CqPort, QpPort
 
 import os
 import resource
+from contextlib import ExitStack
 
 from ..._errors import RdmaError
 from ..interface import Capacity, CmEvent, Endpoint, Gid, GidType, Limits, PortInfo

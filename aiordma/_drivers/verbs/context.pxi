@@ -1,6 +1,14 @@
 # Contexts, protection domains and memory regions.
 
+cdef check_fds():
+    """Short of fds, libibverbs lists no device and reports no error; so cause that error."""
+    with ExitStack() as fds:
+        for _ in range(3):
+            fds.callback(os.close, os.open("/", os.O_PATH))
+
+
 def nic_names():
+    check_fds()
     load_libibverbs()
     cdef int count = 0
     cdef abi.ibv_device** devices = ibv.get_device_list(&count)
@@ -13,6 +21,7 @@ def nic_names():
 
 def open_context(str name):
     """Our own context, not librdmacm's: its events then reach one loop, and we can close it."""
+    check_fds()
     load_libibverbs()
     cdef int count = 0
     cdef Context context = Context.__new__(Context)
