@@ -155,3 +155,14 @@ async def test_a_peer_that_never_reads_costs_bounded_memory(listener):
             await stream.send(b"".join(reads[1000:]))
         with pytest.raises(aiordma.ConnectionLostError):
             await qp.recv()
+
+
+async def test_a_reset_behind_unread_data_still_ends_the_connection(qp_pair):
+    """uvloop calls a reader only once more after a socket's error."""
+    a, b = qp_pair
+    a.post_send(b"last words")
+    b.post_send(b"unread, so that closing resets the socket")
+    a.abort()
+    assert await b.recv() == b"last words"
+    with pytest.raises(aiordma.PeerClosedError):
+        await b.recv()

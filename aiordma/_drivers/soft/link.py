@@ -14,6 +14,7 @@ logger = logging.getLogger("aiordma")
 
 GREETING_SECONDS = 10.0
 _READ_BYTES = 120 << 10  # below malloc's threshold for mapping fresh pages
+_TCP_CLOSE = b"\x07"  # the state, which is the first byte of TCP_INFO
 
 
 def _tcp_socket(host: str) -> socket.socket:
@@ -113,6 +114,15 @@ class Link:
                 self._loop.remove_writer(self._socket.fileno())
 
     def _read(self) -> None:
+        self._read_once()
+        # After a reset, uvloop calls a reader only once: take the rest now, and so reach the end.
+        while self.is_open and self._is_reset():
+            self._read_once()
+
+    def _is_reset(self) -> bool:
+        return self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1) == _TCP_CLOSE
+
+    def _read_once(self) -> None:
         try:
             data = self._socket.recv(_READ_BYTES)
         except BlockingIOError:
