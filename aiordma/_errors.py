@@ -84,11 +84,11 @@ _CAUSES = {
     Status.LOC_LEN_ERR: "a message was larger than the receive posted for it. "
     "Raise recv_size, or use aiordma.messages, which carries any size",
     Status.LOC_QP_OP_ERR: "a message was larger than the receive posted for it (raise recv_size, "
-    "or use aiordma.messages), or the NIC does not support the request",
+    "or use aiordma.messages), the link is down, or the NIC does not support the request",
     Status.LOC_PROT_ERR: "the local memory is not registered for this use. "
     "Keep the region open, on the QP's device, until the work completes",
     Status.WR_FLUSH_ERR: "the QP entered the error state and the NIC gave no reason. The peer "
-    "may have used a wrong rkey, range or size; its own error says which",
+    "may have used a wrong rkey, range or size, which its own error says; or the link was down",
     Status.REM_INV_REQ_ERR: "the peer found the request invalid. Most often the message is larger "
     "than the receive posted for it: raise the peer's recv_size, or use aiordma.messages",
     Status.REM_ACCESS_ERR: "the peer refused the rkey or the range. Check that its region is "

@@ -61,7 +61,7 @@ def pytest_collection_modifyitems(config, items):
         counts.update(missing[:1])
         (left_out if missing else kept).append(item)
     config.hook.pytest_deselected(items=left_out)
-    items[:] = kept
+    items[:] = sorted(kept, key=lambda item: bool(item.get_closest_marker("last")))
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -105,7 +105,6 @@ cdef class RemoteRegion:
         return f"RemoteRegion(addr={self.addr:#x}, length={self.length}, rkey={self.rkey:#x})"
 
 
-
 def _unpickle_remote_region(data):
     return RemoteRegion.from_bytes(data)
 

@@ -15,7 +15,7 @@ from aiordma import Access
 
 async def serve(qp):
     access = Access.REMOTE_READ | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC
-    with suppress(ConnectionError, aiordma.ClosedError):
+    with suppress(aiordma.RdmaError):
         async with qp, qp.device.alloc("1MiB", access=access) as region:
             await qp.send(region.remote.to_bytes())
             while True:

@@ -1,0 +1,50 @@
+site_name: aiordma
+site_description: RDMA for Python's event loops
+theme:
+  name: material
+  font: false
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - Start:
+      - tutorial.md
+      - setup.md
+      - troubleshooting.md
+  - Use:
+      - connections.md
+      - memory.md
+      - messages.md
+      - rpc.md
+      - streams.md
+      - dask.md
+      - pyverbs.md
+      - failures.md
+      - cli.md
+  - Test:
+      - testing.md
+      - soft-device.md
+      - lab.md
+  - Inside:
+      - architecture.md
+      - completions.md
+      - protocol.md
+      - performance.md
+      - developing.md
+  - api.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: []  # the installed package: the compiled classes' docstrings are read from it
+          options:
+            inherited_members: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+            separate_signature: true
+            show_signature_annotations: true
+            members_order: source
+            filters: ["!^_"]
