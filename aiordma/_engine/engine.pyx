@@ -16,6 +16,7 @@ from .._drivers.ports cimport CqPort, QpPort, htonl, ntohl
 import array
 import asyncio
 import copy
+import functools
 import logging
 import operator
 import os

@@ -221,10 +221,6 @@ cdef class WaitQueue:
         cdef list expired = []
         cancellation = timer = None
 
-        def expire():
-            expired.append(True)
-            self.wake_all()
-
         if condition() and not shield:
             checkpoint = self.pace()
             if checkpoint is not None:
@@ -236,6 +232,8 @@ cdef class WaitQueue:
         try:
             while not (expired or condition()):
                 if timer is None and seconds is not None:
+                    # A closure here would be a cycle, and hold `condition` until a collection.
+                    expire = functools.partial(self._expire, expired)
                     timer = self.reactor.loop.call_later(seconds, expire)
                 ticket = self.wait()
                 ticket.shielded = shield
@@ -251,6 +249,10 @@ cdef class WaitQueue:
         if cancellation is not None:
             raise cancellation
         return bool(condition())
+
+    def _expire(self, list expired):
+        expired.append(True)
+        self.wake_all()
 
     cpdef wake_one(self):
         cdef Waiter waiter = self.first

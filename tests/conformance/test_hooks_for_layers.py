@@ -1,5 +1,7 @@
 """The private hooks on which the layers above stand."""
 
+import weakref
+
 import pytest
 from helpers import until
 
@@ -21,3 +23,13 @@ async def test_a_listener_tells_of_a_connection_and_of_its_end(rdma_device):
         async with aiordma.connect(listener.host, listener.port):
             await until(lambda: news)
     assert news == [(1, False), (1, True)]
+
+
+async def test_a_wait_lets_go_of_its_condition_without_the_collector(rdma_device):
+    def never():
+        return False
+
+    alive = weakref.ref(never)
+    assert not await rdma_device._runtime.wait_queue().until(never, seconds=0)
+    del never
+    assert alive() is None
