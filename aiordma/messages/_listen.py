@@ -78,15 +78,17 @@ class Listener(Resource):
     def __repr__(self) -> str:
         return f"<Listener for {self._settings.service} on {self.host} port {self.port}>"
 
+    def _count_waiting(self) -> int:
+        return len(self._qps._handshakes) + len(self._openers) + len(self._ready)
+
     def _screen(self, request: ConnectRequest) -> None:
-        waiting = len(self._qps._handshakes) + len(self._openers) + len(self._ready)
         try:
             check_greeting(request.private_data, self._settings.service)
         except Refused as refusal:
             logger.warning("%r turned %s away: %s", self, request.peer.host, refusal)
             request._turn_away(str(refusal))
         else:
-            if waiting >= self._qps._backlog:
+            if self._count_waiting() >= self._qps._backlog:
                 request._turn_away("the backlog is full; try again, or raise the server's backlog=")
 
     def _take_qps(self) -> None:

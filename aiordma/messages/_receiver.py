@@ -100,6 +100,15 @@ class Receiver:
             done += nbytes
         return True
 
+    async def skip(self, message: LongMessage) -> bool:
+        """Take the rest of the message without looking at it."""
+        while message.taken < message.size and not message.is_dropped:
+            if message.parts:
+                self._protocol.take_bytes(message, len(message.parts[0]))
+            else:
+                await self._connection._arrivals.wait()
+        return not message.is_dropped
+
     def _pin(self, view: memoryview, start: int, nbytes: int) -> Pin:
         """As much as the locked-memory limit leaves room for."""
         connection = self._connection

@@ -1,0 +1,85 @@
+"""NumPy's arrays and scalars. Nothing here imports NumPy until an array needs it."""
+
+import math
+import sys
+import typing
+from typing import Any
+
+
+def is_array(value: object) -> bool:
+    """Not its other subclasses, which would lose a mask or a unit on the way."""
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and type(value) in (numpy.ndarray, numpy.memmap)
+
+
+def is_array_type(kind: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and (typing.get_origin(kind) or kind) is numpy.ndarray
+
+
+def plain_scalar(value: Any) -> object:
+    """The Python value of a NumPy number, boolean or string; otherwise None."""
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(value, numpy.generic) and value.dtype.kind in "biufSU":
+        plain = value.item()
+        return None if isinstance(plain, numpy.generic) else plain
+    return None
+
+
+def take_apart(array: Any) -> tuple[object, memoryview]:
+    """Its dtype as the `.npy` format describes it, and its bytes in C order."""
+    import numpy
+    from numpy.lib.format import descr_to_dtype
+
+    dtype = array.dtype
+    if dtype.hasobject:
+        raise TypeError("an array of Python objects holds pointers, not data; send a list")
+    description = dtype.str if dtype.names is None else dtype.descr
+    if descr_to_dtype(description) != dtype:
+        raise TypeError(f"the dtype {dtype} cannot be sent; send a view of it as a standard one")
+    if not array.nbytes:
+        return description, memoryview(b"")
+    return description, memoryview(numpy.ascontiguousarray(array).reshape(-1).view("u1").data)
+
+
+def put_together(description: Any, shape: list[int], data: memoryview) -> object:
+    try:
+        import numpy
+        from numpy.lib.format import descr_to_dtype
+    except ImportError:
+        raise ValueError("an array was sent, and NumPy is not installed here") from None
+
+    dtype = descr_to_dtype(_with_tuples(description))
+    if dtype.hasobject or dtype.subdtype:
+        raise ValueError("an array's dtype may hold no Python objects, and be no array itself")
+    if len(shape) > 64 or min(shape, default=0) < 0:
+        raise ValueError("an array's shape is malformed")
+    if math.prod(shape) * dtype.itemsize != len(data) or not dtype.itemsize:
+        raise ValueError("an array's shape does not fit its bytes")
+    return numpy.frombuffer(data, dtype).reshape(shape)
+
+
+def _with_tuples(description: Any) -> Any:
+    """MessagePack has made lists of them, and NumPy tells the two apart."""
+    if isinstance(description, str):
+        return description
+    return [
+        (tuple(name) if isinstance(name, list) else name, _with_tuples(kind), *map(tuple, shape))
+        for name, kind, *shape in description
+    ]
+
+
+def check_dtype(kind: object, array: Any) -> None:
+    """Hold an array to the scalar type in `NDArray[...]`."""
+    for dtype in typing.get_args(kind)[1:]:
+        for scalar in typing.get_args(dtype):
+            choices = [typing.get_origin(one) or one for one in _members(scalar)]
+            is_checkable = all(isinstance(one, type) and one is not Any for one in choices)
+            if is_checkable and not issubclass(array.dtype.type, tuple(choices)):
+                wanted = " or ".join(one.__name__ for one in choices)
+                raise TypeError(f"Expected an array of `{wanted}`, got `{array.dtype.name}`")
+
+
+def _members(kind: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(kind) in (typing.Union, type(int | str))
+    return typing.get_args(kind) if is_union else (kind,)

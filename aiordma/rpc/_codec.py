@@ -1,0 +1,177 @@
+"""Values as MessagePack, with arrays and large buffers attached beside it."""
+
+import functools
+from io import BytesIO
+from typing import Any
+
+import msgspec
+import msgspec.inspect
+from msgspec.msgpack import Decoder, Encoder, Ext
+
+from .._engine import RegionSlice, RemoteRegion, byte_view
+from . import _arrays
+from ._frames import HEADER, MAX_ATTACHMENTS, Attachments, Frame, with_attachments
+
+# MessagePack's extension codes.
+REMOTE_REGION = 1
+ARRAY = 2
+BUFFER = 3
+
+INLINE_ARRAY_BYTES = 1024
+INLINE_BUFFER_BYTES = 16 << 10
+# msgspec has no hook for buffers, so they are searched for; but not through all of a large value.
+SEARCHED_VALUES = 1024
+_BUFFERS = frozenset({bytes, bytearray, memoryview})
+_SEARCHED = _BUFFERS | {list, tuple, dict}
+
+_array_decoder = Decoder(tuple[Any, list[int], bytes | int])
+_index_decoder = Decoder(int)
+
+
+class Malformed(Exception):
+    """Bytes from the peer are no value, or not one of the type that is wanted."""
+
+
+class Packer:
+    """Makes frames of values. It is not for two threads."""
+
+    def __init__(self) -> None:
+        self._encode = Encoder(enc_hook=self._encode_other).encode
+        self._attachments: list[Any] = []
+        self._search_budget = 0
+
+    def frame(self, kind: int, call_id: int, prefix: bytes, value: object) -> Frame:
+        """Raises `TypeError` or `ValueError` for a value that cannot be sent."""
+        try:
+            if type(value) in _SEARCHED:
+                self._search_budget = SEARCHED_VALUES
+                value = self._detach(value)
+            body = self._encode(value)
+            if self._attachments:
+                return with_attachments(kind, call_id, prefix + body, self._attachments)
+            return HEADER.pack(kind, call_id) + prefix + body
+        except (OverflowError, RecursionError, BufferError, msgspec.EncodeError) as error:
+            raise ValueError(f"the value cannot be sent: {error}") from None
+        finally:
+            self._attachments.clear()
+
+    def _detach(self, value: Any) -> object:
+        """The value with a reference in place of each large buffer."""
+        kind = type(value)
+        if kind in _BUFFERS:
+            if kind is not memoryview and len(value) <= INLINE_BUFFER_BYTES:
+                return value
+            view = byte_view(value, True)
+            return self._refer_to(view) if len(view) > INLINE_BUFFER_BYTES else view
+        self._search_budget -= len(value)
+        members = value.values() if kind is dict else value
+        if self._search_budget < 0 or _SEARCHED.isdisjoint(map(type, members)):
+            return value
+        members = [self._detach(one) if type(one) in _SEARCHED else one for one in members]
+        return dict(zip(value, members, strict=True)) if kind is dict else members
+
+    def _attach(self, buffer: object) -> int | None:
+        if len(self._attachments) == MAX_ATTACHMENTS:
+            return None
+        self._attachments.append(buffer)
+        return len(self._attachments) - 1
+
+    def _refer_to(self, buffer: memoryview | RegionSlice) -> object:
+        index = self._attach(buffer)
+        if index is None:
+            return buffer.view if isinstance(buffer, RegionSlice) else buffer
+        return Ext(BUFFER, msgspec.msgpack.encode(index))
+
+    def _encode_other(self, value: Any) -> object:
+        if isinstance(value, RemoteRegion):
+            return Ext(REMOTE_REGION, value.to_bytes())
+        if isinstance(value, RegionSlice):
+            return self._refer_to(value)
+        if _arrays.is_array(value):
+            description, data = _arrays.take_apart(value)
+            index = self._attach(data) if len(data) > INLINE_ARRAY_BYTES else None
+            fields = description, value.shape, data if index is None else index
+            return Ext(ARRAY, msgspec.msgpack.encode(fields))
+        if (plain := _arrays.plain_scalar(value)) is not None:
+            return plain
+        raise TypeError(
+            f"a {type(value).__name__} cannot be sent. Use plain values, dataclasses, "
+            "msgspec Structs, buffers, NumPy arrays or RemoteRegions"
+        )
+
+
+def _decode_extension(unused: dict[int, BytesIO], code: int, data: memoryview) -> object:
+    def take(index: int) -> BytesIO:
+        # Once each: or a short message could ask for many copies of a large attachment.
+        if index not in unused:
+            raise ValueError("a value refers to an attachment that is missing, or was used")
+        return unused.pop(index)
+
+    if code == REMOTE_REGION:
+        return RemoteRegion.from_bytes(data)
+    if code == BUFFER:
+        return take(_index_decoder.decode(data)).getvalue()
+    if code == ARRAY:
+        description, shape, where = _array_decoder.decode(data)
+        store = take(where) if isinstance(where, int) else BytesIO(where)
+        return _arrays.put_together(description, shape, store.getbuffer())
+    raise ValueError(f"the MessagePack extension {code} is unknown")
+
+
+def _check_other(kind: Any, value: object) -> object:
+    """msgspec goes on to check that the value is an instance of the class."""
+    if _arrays.is_array_type(kind) and _arrays.is_array(value):
+        _arrays.check_dtype(kind, value)
+    return value
+
+
+def _malformed(error: Exception) -> Malformed:
+    return Malformed(str(error)[:500] or type(error).__name__)
+
+
+class Unpacker:
+    """Makes values of one type. Its methods raise only `Malformed`, whatever the bytes."""
+
+    def __init__(self, kind: Any) -> None:
+        """Raises `TypeError` for a type that no value on the wire can have."""
+        _check_receivable(msgspec.inspect.type_info(kind), set())
+        self._kind = kind
+        extension = functools.partial(_decode_extension, {})
+        self._decode = Decoder(kind, dec_hook=_check_other, ext_hook=extension).decode
+
+    def unpack(self, body: bytes, attachments: Attachments) -> Any:
+        try:
+            if not attachments:
+                return self._decode(body)
+            extension = functools.partial(_decode_extension, dict(enumerate(attachments)))
+            value = msgspec.msgpack.decode(body, ext_hook=extension)
+        except Exception as error:  # NumPy and a type's own checks may raise anything
+            raise _malformed(error) from None
+        return self.convert(value)
+
+    def convert(self, value: object) -> Any:
+        """From what an untyped decoding gave."""
+        if self._kind is Any:
+            return value
+        try:
+            return msgspec.convert(
+                value, self._kind, dec_hook=_check_other, builtin_types=(bytes, bytearray)
+            )
+        except Exception as error:
+            raise _malformed(error) from None
+
+
+def _check_receivable(info: object, seen: set[int]) -> None:
+    if id(info) in seen:  # a type may contain itself
+        return
+    if isinstance(info, msgspec.inspect.CustomType):
+        if info.cls not in (RemoteRegion, object) and not _arrays.is_array_type(info.cls):
+            raise TypeError(f"a {info.cls.__name__} cannot be received")
+    elif isinstance(info, msgspec.inspect.Type | msgspec.inspect.Field | tuple):
+        seen.add(id(info))
+        for member in info if isinstance(info, tuple) else msgspec.structs.astuple(info):
+            _check_receivable(member, seen)
+
+
+unpacker_for = functools.lru_cache(maxsize=256)(Unpacker)
+UNTYPED = Unpacker(Any)

@@ -1,0 +1,91 @@
+"""A handler, and checking a call's arguments against its signature."""
+
+import inspect
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ._codec import UNTYPED, Malformed, Unpacker
+from ._errors import INVALID_CALL, Refusal
+from ._frames import Attachments
+
+_FIXED_ARRAY = 0x90  # MessagePack's first byte for an array of up to 15, plus its length
+_WITH_KEYWORDS = Unpacker(tuple[list[Any], dict[str, Any]])
+_NO_KEYWORDS: dict[str, Any] = {}
+
+
+class Method:
+    def __init__(self, name: str, handler: Callable[..., Any]) -> None:
+        self.name = name
+        self.handler = handler
+        self.is_stream = inspect.isasyncgenfunction(handler)
+        if not (self.is_stream or inspect.iscoroutinefunction(handler)):
+            raise TypeError(f"the handler of {name!r} must be an `async def`")
+        self._signature = inspect.signature(handler)
+        kinds: dict[str, Any] = {}
+        self._unpackers: dict[str, Unpacker] = {}
+        for parameter in self._signature.parameters.values():
+            try:
+                kinds[parameter.name] = _annotation_of(parameter, handler)
+                self._unpackers[parameter.name] = Unpacker(kinds[parameter.name])
+            except (TypeError, NameError) as error:
+                raise TypeError(
+                    f"the annotation of {parameter.name!r} in {name!r} cannot be checked: {error}"
+                ) from None
+        # The usual call decodes and checks in one step, with a decoder for its number of arguments.
+        self._by_first_byte: dict[bytes, Unpacker] = {}
+        positional = [
+            kinds[parameter.name]
+            for parameter in self._signature.parameters.values()
+            if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+        ]
+        for count in range(min(len(positional), 15) + 1):
+            try:
+                self._signature.bind(*range(count))
+            except TypeError:
+                continue
+            kind = tuple.__class_getitem__(tuple(positional[:count]))
+            self._by_first_byte[bytes([_FIXED_ARRAY + count])] = Unpacker(kind)
+
+    def arguments(
+        self, body: bytes, attachments: Attachments, has_keywords: bool
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        """Raises `Refusal`."""
+        if not (attachments or has_keywords) and (unpacker := self._by_first_byte.get(body[:1])):
+            try:
+                return unpacker.unpack(body, ()), _NO_KEYWORDS
+            except Malformed:
+                pass  # the long way names the argument
+        try:
+            value = UNTYPED.unpack(body, attachments)
+            args, kwargs = _WITH_KEYWORDS.convert(value if has_keywords else (value, {}))
+            bound = self._signature.bind(*args, **kwargs)
+        except (Malformed, TypeError) as error:
+            raise Refusal(INVALID_CALL, f"{self.name}(): {error}") from None
+        for name, value in bound.arguments.items():
+            try:
+                bound.arguments[name] = self._convert(name, value)
+            except Malformed as error:
+                raise Refusal(INVALID_CALL, f"{self.name}(), argument {name}: {error}") from None
+        return bound.args, bound.kwargs
+
+    def _convert(self, name: str, value: Any) -> object:
+        parameter, convert = self._signature.parameters[name], self._unpackers[name].convert
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            return tuple(map(convert, value))
+        if parameter.kind is parameter.VAR_KEYWORD:
+            return {key: convert(one) for key, one in value.items()}
+        return convert(value)
+
+
+def _annotation_of(parameter: inspect.Parameter, handler: Callable[..., Any]) -> Any:
+    """One at a time, since the return annotation need not be resolvable."""
+    if parameter.annotation is parameter.empty:
+        return Any
+
+    def holder() -> None: ...
+
+    holder.__annotations__ = {"it": parameter.annotation}
+    function = inspect.unwrap(getattr(handler, "func", handler))  # through a partial
+    names = getattr(function, "__globals__", {})
+    return typing.get_type_hints(holder, names, include_extras=True)["it"]

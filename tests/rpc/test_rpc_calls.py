@@ -1,0 +1,429 @@
+"""Calls and streams between a well-behaved client and server."""
+
+import contextvars
+import pickle
+import random
+from contextlib import asynccontextmanager
+
+import anyio
+import numpy as np
+import pytest
+from helpers import ALL_ACCESS, turns, until
+
+from aiordma import (
+    ClosedError,
+    ConnectError,
+    ConnectionLostError,
+    PeerClosedError,
+    RdmaError,
+    RemoteRegion,
+    messages,
+    open_device,
+    rpc,
+)
+from aiordma.rpc._frames import STREAM_WINDOW
+
+pytestmark = pytest.mark.anyio
+
+
+async def add(a: int, b: int = 10) -> int:
+    return a + b
+
+
+async def echo(value):
+    return value
+
+
+async def count(stop: int, size: int = 0):
+    for number in range(stop):
+        yield [number, bytes(size)] if size else number
+
+
+class Gate:
+    """Handlers that wait until they are let through, and record what became of them."""
+
+    def __init__(self):
+        self.entered, self.cancelled = [], []
+        self.opened = anyio.Event()
+
+    async def wait(self, name=None):
+        self.entered.append(name)
+        try:
+            await self.opened.wait()
+        except anyio.get_cancelled_exc_class():
+            self.cancelled.append(name)
+            raise
+        return name
+
+
+@asynccontextmanager
+async def calling(client, *calls):
+    """Make calls in the background. Gives the list of their results and errors."""
+    outcomes = []
+
+    async def call(*args):
+        try:
+            outcomes.append(await client.call(*args))
+        except RdmaError as error:
+            outcomes.append(error)
+
+    async with anyio.create_task_group() as tasks:
+        for args in calls:
+            tasks.start_soon(call, *args)
+        yield outcomes
+
+
+async def test_a_call(serve):
+    async with serve(add) as (client, _):
+        assert await client.call("add", 1, 2) == 3
+        assert await client.call("add", 1) == 11
+        assert await client.call("add", 1, kwargs={"b": 2}, timeout=60) == 3
+        assert await client.call("add", 1, returns=float) == 11.0
+        with pytest.raises(RdmaError, match="Expected `str`, got `int`"):
+            await client.call("add", 1, returns=str)
+        assert client.stats().messages_sent == 5
+
+
+async def test_replies_are_matched_by_id(serve):
+    gate = Gate()
+    async with serve(gate.wait, add) as (client, _):
+        async with calling(client, ("wait", "slow")) as outcomes:
+            await until(lambda: gate.entered)
+            assert await client.call("add", 1, 1) == 2
+            gate.opened.set()
+        assert outcomes == ["slow"]
+
+
+async def test_more_calls_of_every_size_than_there_are_places(serve):
+    async def check(client, number):
+        value = random.Random(number).randbytes([9, 9, 9, 9, 9, 9, 3000, 40_000][number % 8])
+        assert await client.call("echo", value) == value
+
+    async with serve(echo, max_calls=60) as (client, _), anyio.create_task_group() as tasks:
+        for number in range(130):
+            tasks.start_soon(check, client, number)
+
+
+async def test_arrays_and_large_buffers_are_read_in_place(serve):
+    async def scale(weights: dict[str, np.ndarray], blob: bytes):
+        for array in weights.values():
+            array *= 2
+        return weights, blob
+
+    weights = {"big": np.arange(100_000, dtype="f4"), "small": np.arange(6).reshape(2, 3)}
+    blob = random.randbytes(50_000)
+    async with serve(scale) as (client, listener):
+        doubled, returned = await client.call("scale", weights, blob)
+        assert returned == blob
+        for name, array in weights.items():
+            np.testing.assert_array_equal(doubled[name], array * 2, strict=True)
+        assert client.stats().bytes_read == listener.connections[0].stats().bytes_read == 450_000
+
+
+async def test_one_sided_transfers_both_ways(serve):
+    async def swap(theirs: RemoteRegion) -> RemoteRegion:
+        connection = rpc.current_connection()
+        region = await connection.device.alloc(8, access=ALL_ACCESS)
+        await connection.read(region[:2], theirs[:2])
+        await connection.read_many([(region[2:4], theirs[2:4])])
+        await connection.write(b"AB", theirs[:2])
+        await connection.write_many([(b"CD", theirs[2:4])])
+        return region.remote
+
+    async with serve(swap) as (client, _):
+        ours = await client.device.alloc(4, access=ALL_ACCESS)
+        ours.view[:] = b"abcd"
+        theirs = await client.call("swap", ours.remote)
+        assert ours.view == b"ABCD"
+        await client.write(ours, theirs[4:])
+        await client.read(both := bytearray(8), theirs)
+        assert both == b"abcdABCD"
+
+
+async def test_a_region_slice_arrives_as_bytes(serve):
+    async with serve(echo) as (client, _):
+        region = await client.device.alloc(40_000, access=ALL_ACCESS)
+        region.view[:3] = b"abc"
+        assert await client.call("echo", [region[:3], region]) == [b"abc", bytes(region.view)]
+
+
+async def test_handlers_know_their_connection_and_the_listeners_context(serve):
+    name = contextvars.ContextVar("name")
+
+    async def who():
+        return rpc.current_connection().peer, name.get()
+
+    name.set("set before listening")
+    async with serve(who) as (client, _):
+        assert await client.call("who") == [list(client.local), "set before listening"]
+    with pytest.raises(RdmaError, match="only inside"):
+        rpc.current_connection()
+
+
+async def test_an_exception_reaches_the_caller_and_the_log(serve, caplog):
+    async def fail(text: str):
+        raise LookupError(text + "\udc80")
+
+    async with serve(fail) as (client, _):
+        with pytest.raises(rpc.RemoteError) as caught:
+            await client.call("fail", "two\nlines")
+        with pytest.raises(rpc.RemoteError) as long:
+            await client.call("fail", "é" * 10_000)
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert (error.type_name, error.message) == ("LookupError", "two\nlines\\udc80")
+    assert "\n" not in str(error)
+    assert long.value.message == "é" * 1500
+    assert caplog.records[0].exc_info[0] is LookupError
+    caplog.clear()
+
+
+async def test_a_bad_call_fails_alone(serve):
+    async def unsendable():
+        return object()
+
+    async def huge():
+        return bytes(5000)
+
+    handlers = add, count, unsendable, huge
+    async with serve(*handlers, max_size="8k", client={"max_size": "4k"}) as (client, _):
+        for args, type_name, text in [
+            (("nope",), "aiordma.UnknownMethod", "'nope'"),
+            (("add", "1"), "aiordma.InvalidCall", "argument a: Expected `int`, got `str`"),
+            (("add",), "aiordma.InvalidCall", "missing a required argument"),
+            (("count", 1), "aiordma.InvalidCall", "client.stream"),
+            (("unsendable",), "TypeError", "cannot be sent"),
+            (("huge",), "ValueError", "max_size of 4096"),
+        ]:
+            with pytest.raises(rpc.RemoteError, match=text) as caught:
+                await client.call(*args)
+            assert caught.value.type_name == type_name
+        with pytest.raises(rpc.RemoteError, match=r"client\.call"):
+            await anext(client.stream("add", 1))
+        with pytest.raises(TypeError, match="cannot be sent"):
+            await client.call("add", object())
+        with pytest.raises(TypeError, match="kwargs"):
+            await client.call("add", kwargs={1: 2})
+        with pytest.raises(ValueError, match="max_size of 8192"):
+            await client.call("add", bytes(9000))
+        assert await client.call("add", 1) == 11
+        await until(lambda: not client._calls)
+
+
+async def test_a_timeout_and_a_cancellation_cancel_the_handler(serve):
+    gate = Gate()
+    async with serve(gate.wait, add, max_calls=1) as (client, _):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(client.call, "wait", "cancelled")
+            await until(lambda: gate.entered)
+            tasks.cancel_scope.cancel()
+        await until(lambda: gate.cancelled and not client._calls)
+        with pytest.raises(TimeoutError, match="wait"):
+            await client.call("wait", "late", timeout=0.05)
+        assert await client.call("add", 1) == 11  # the only place has come back
+        assert gate.cancelled == gate.entered
+
+
+async def test_a_late_reply_reaches_nobody(serve):
+    gate = Gate()
+
+    async def stubborn():
+        try:
+            await gate.wait()
+        except anyio.get_cancelled_exc_class():
+            return "late"
+
+    async with serve(stubborn, echo) as (client, _):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(client.call, "stubborn")
+            await until(lambda: gate.entered)
+            tasks.cancel_scope.cancel()
+        while client._calls:
+            assert await client.call("echo", "mine") == "mine"
+        assert gate.cancelled
+
+
+async def test_a_lost_client_is_cleaned_up_after_its_handlers(serve, caplog):
+    gate, events = Gate(), []
+
+    async def hold():
+        connection = rpc.current_connection()
+        connection.on_close(lambda: events.append(("older", list(gate.cancelled))))
+        connection.on_close(lambda: 1 / 0)
+        connection.on_close(lambda: events.append("newer"))
+        await gate.wait("held")
+
+    async with serve(hold) as (client, listener), calling(client, ("hold",)) as outcomes:
+        await until(lambda: gate.entered)
+        (connection,) = listener.connections
+        client.on_close(lambda: events.append("client"))
+        client.abort()
+        await until(lambda: not listener._connections)
+        connection.on_close(lambda: events.append("too late"))
+        with pytest.raises(TypeError, match="plain function"):
+            connection.on_close(gate.wait)
+    assert events == ["client", "newer", ("older", ["held"]), "too late"]
+    assert type(outcomes[0]) is ClosedError
+    assert "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize("limit", ["max_calls", "max_handlers"])
+async def test_handlers_in_flight_are_bounded(serve, limit):
+    gate = Gate()
+    async with serve(gate.wait, **{limit: 3}) as (client, listener):
+        async with calling(client, *[("wait", n) for n in range(8)]) as outcomes:
+            arrived = 3 if limit == "max_calls" else 8
+            await until(
+                lambda: len(gate.entered) >= 3 and listener.connections[0]._tasks >= arrived
+            )
+            await turns(20)
+            assert len(gate.entered) == 3
+            gate.opened.set()
+        assert sorted(outcomes) == list(range(8))
+
+
+async def test_connections_are_bounded(serve):
+    async with serve(add, max_connections=1) as (client, listener):
+        with pytest.raises(ConnectError, match="max_connections"):
+            await rpc.connect(listener.host, listener.port)
+        await client.aclose()
+        await until(lambda: not listener._connections)
+        async with rpc.connect(listener.host, listener.port) as second:
+            assert await second.call("add", 1) == 11
+
+
+async def test_only_an_rpc_client_with_the_secret_gets_in(serve):
+    async with serve(add, secret="key", client={"secret": "key"}) as (_, listener):
+        with pytest.raises(ConnectError, match="secrets differ"):
+            await rpc.connect(listener.host, listener.port, secret="guess")
+        with pytest.raises(ConnectError, match=r"speaks aiordma\.rpc"):
+            await messages.connect(listener.host, listener.port, secret="key")
+        assert len(listener.connections) == 1
+
+
+async def test_a_stream(serve):
+    async with serve(count) as (client, _):
+        assert [n async for n in client.stream("count", 30)] == list(range(30))
+        assert [n async for n in await client.stream("count", 0)] == []
+        async with client.stream("count", 3, kwargs={"size": 30_000}) as items:
+            assert [item async for item in items] == [[n, bytes(30_000)] for n in range(3)]
+
+
+async def test_a_slow_consumer_slows_its_stream_only(serve):
+    made, ended = [], []
+
+    async def endless():
+        try:
+            while True:
+                made.append(len(made))
+                yield made[-1]
+        finally:
+            ended.append(True)
+
+    async with serve(endless, add) as (client, _):
+        async with client.stream("endless") as items:
+            await until(lambda: len(made) == STREAM_WINDOW)
+            assert await client.call("add", 1) == 11
+            assert len(made) == STREAM_WINDOW
+            assert [await anext(items) for _ in range(20)] == list(range(20))
+        await until(lambda: ended and not client._calls)
+        with pytest.raises(ClosedError):
+            await anext(items)
+        async for _ in client.stream("endless"):
+            break
+        await until(lambda: len(ended) == 2 and not client._calls)
+
+
+async def test_a_stream_fails_after_its_items(serve):
+    gate = Gate()
+
+    async def brittle():
+        yield 1
+        raise KeyError
+
+    async def stuck():
+        yield await gate.wait()
+
+    async with serve(brittle, stuck) as (client, _):
+        async with client.stream("brittle") as items:
+            await until(lambda: not client._calls)
+            assert await anext(items) == 1
+            with pytest.raises(rpc.RemoteError, match="KeyError"):
+                await anext(items)
+        with pytest.raises(RdmaError, match="wrong type"):
+            await anext(client.stream("brittle", returns=str))
+        with pytest.raises(TimeoutError, match="no item"):
+            await anext(client.stream("stuck", timeout=0.05))
+        await until(lambda: not client._calls)
+
+
+async def test_a_graceful_stop_lets_running_calls_finish(serve):
+    gate = Gate()
+    async with serve(gate.wait, add, grace=100) as (client, listener):
+        async with (
+            calling(client, ("wait", "done")) as outcomes,
+            anyio.create_task_group() as tasks,
+        ):
+            await until(lambda: gate.entered)
+            tasks.start_soon(listener.aclose)
+            tasks.start_soon(listener.wait_closed)
+            await until(lambda: listener._is_stopping)
+            with pytest.raises(rpc.RemoteError, match=r"aiordma\.Unavailable"):
+                await client.call("add", 1)
+            with pytest.raises(ConnectError):
+                await rpc.connect(listener.host, listener.port)
+            gate.opened.set()
+        assert outcomes == ["done"]
+        with pytest.raises(PeerClosedError):
+            await client.call("add", 1)
+
+
+async def test_a_stop_cancels_what_outlasts_the_grace(serve):
+    gate = Gate()
+    async with serve(gate.wait, max_calls=1) as (client, listener):
+        async with calling(client, ("wait",), ("wait",)) as outcomes:
+            await until(lambda: gate.entered)
+            await listener.aclose(grace=0)
+            assert gate.cancelled == [None]
+        assert sum("aiordma.Cancelled" in str(error) for error in outcomes) == 1
+        assert len(outcomes) == 2
+
+
+async def test_a_stop_does_not_wait_for_ever_for_a_deaf_handler(serve, monkeypatch, caplog):
+    monkeypatch.setattr("aiordma.rpc._listener.UNWIND_SECONDS", 0.01)
+    gate = Gate()
+
+    async def deaf():
+        with anyio.CancelScope(shield=True):
+            try:
+                await gate.wait()
+            except anyio.get_cancelled_exc_class():  # asyncio's own kind passes the shield
+                await gate.wait()
+
+    async with serve(deaf) as (client, listener), calling(client, ("deaf",)) as outcomes:
+        await until(lambda: gate.entered)
+        await listener.aclose(grace=0)
+        gate.opened.set()
+        await until(lambda: not listener._connections)
+    assert type(outcomes[0]) is PeerClosedError
+    assert "ignore cancellation" in caplog.text
+
+
+async def test_an_exception_in_the_servers_block_is_not_an_orderly_close(serve):
+    gate = Gate()
+    async with serve(gate.wait) as (client, listener), calling(client, ("wait",)) as outcomes:
+        await until(lambda: gate.entered)
+        with pytest.raises(KeyError):
+            async with listener:
+                raise KeyError
+        await until(lambda: gate.cancelled)
+    assert type(outcomes[0]) is ConnectionLostError
+
+
+async def test_closing_the_device_closes_what_was_made_on_it(rdma_device):
+    async with open_device() as device:
+        listener = await rpc.Server().listen("127.0.0.1", 0, device=device)
+        client = await rpc.connect(listener.host, listener.port, device=device)
+    assert listener.closed
+    assert client.closed
+    with pytest.raises(ClosedError):
+        await client.call("anything")
