@@ -1,0 +1,45 @@
+"""Interleaved rounds, so that a machine's drift falls on every contender alike."""
+
+import argparse
+import random
+from collections.abc import Callable, Mapping
+
+from .report import Report, Row, progress
+
+# Does about that many operations, and returns the seconds that each took.
+Measure = Callable[[int], float]
+
+
+class ContenderError(Exception):
+    """A contender could not give a figure. The others go on."""
+
+
+def calibrate(measure: Measure, seconds: float) -> int:
+    """Warm up, and find how many operations last `seconds`."""
+    count, each = 1, measure(1)  # cold, so never the last word
+    while True:
+        count = max(2 * count, int(seconds / 3 / each))
+        each = measure(count)
+        if each * count >= seconds / 4:
+            return max(1, round(seconds / each))
+
+
+def interleave(
+    report: Report, measures: Mapping[Row, Measure], arguments: argparse.Namespace
+) -> None:
+    counts: dict[Row, int] = {}
+    order = list(measures)
+    for number in range(arguments.rounds + 1):
+        progress(f"round {number} of {arguments.rounds}" if number else "warming up")
+        random.Random(number).shuffle(order)  # nobody always follows the same neighbour
+        for row in order:
+            try:
+                if row not in counts:
+                    counts[row] = calibrate(measures[row], arguments.seconds)
+                if number:
+                    each = measures[row](counts[row])
+                    report.add(row, each * 1e6)
+                    counts[row] = max(1, round(arguments.seconds / each))
+            except ContenderError as error:
+                progress(f"{row.contender} failed in {row.test}: {error}")
+                report.notes[row] = "failed (see standard error)"
