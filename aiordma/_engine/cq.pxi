@@ -150,10 +150,7 @@ cdef class CompletionQueue:
         cdef uint32_t token = (entry.wr_id >> TOKEN_SHIFT) & TOKEN_MASK
         cdef QueuePair qp = self.recent_qp
         if entry.wr_id >> TAG_SHIFT != WR_TAG:
-            self._on_foreign(
-                entry.wr_id, entry.status, entry.opcode, entry.byte_len, immediate_of(entry),
-                entry.qp_num, entry.vendor_err,
-            )
+            self._on_foreign((<char*>entry)[:sizeof(abi.ibv_wc)])
             return
         if qp is None or qp.token != token:
             qp = self.recent_qp = self.qps.get(token)
@@ -168,8 +165,11 @@ cdef class CompletionQueue:
             if qp.cause is not None:
                 qp.note_progress()
 
-    def _on_foreign(self, wr_id, status, opcode, nbytes, imm, qp_num, vendor_error):
-        """A completion of work that we did not post, which only a borrowed CQ has."""
+    def _on_foreign(self, entry):
+        """The `ibv_wc` of work that we did not post, which only a borrowed CQ has."""
+
+    def _busy_poll(self, double seconds):
+        self.window = max(self.window, <int64_t>(seconds * 1e9))
 
     cdef attach(self, QueuePair qp):
         self.qps[qp.token] = qp
@@ -204,7 +204,3 @@ cdef class CompletionQueue:
         """Dispatch all that is there now, as a posting task may."""
         while self.poll_once():
             pass
-
-
-cdef inline immediate_of(abi.ibv_wc* entry):
-    return ntohl(entry.imm_data) if entry.wc_flags & abi.IBV_WC_WITH_IMM else None

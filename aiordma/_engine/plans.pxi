@@ -4,7 +4,7 @@ cdef inline Work new_work(QueuePair qp, int opcode, imm):
     qp.reactor.check()
     if qp.cause is not None or qp.is_closing:
         raise qp.refusal()
-    if opcode != RECEIVE and not qp._connected:
+    if opcode != RECEIVE and not (qp._connected or qp._was_connected_by_owner()):
         raise RdmaError("the QP is not connected. Call `await qp.connect(address)` first.")
     cdef Work work = Work.__new__(Work)
     work.reactor = qp.reactor

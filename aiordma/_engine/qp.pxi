@@ -168,6 +168,10 @@ cdef class QueuePair:
         queue.post_work(work)
         return pending
 
+    def _was_connected_by_owner(self):
+        """Only a borrowed QP can be connected behind our back."""
+        return False
+
     # For a protocol on top, which has no task of its own.
 
     def _push(self, bytes data not None):
