@@ -16,6 +16,7 @@ LEFT_OUT = pytest.StashKey[Counter]()
 def pytest_addoption(parser):
     parser.addoption("--loops", default="asyncio,uvloop,trio", help="the loops to test on")
     parser.addoption("--boot-lab", action="store_true", help="also test `aiordma lab` itself")
+    parser.addoption("--pyverbs", action="store_true", help="also test adoption, in the lab")
     parser.addoption("--slow", action="store_true", help="also run the slow tests")
 
 
@@ -52,6 +53,7 @@ def pytest_collection_modifyitems(config, items):
         "two_hosts": not soft and "AIORDMA_LAB_PEER_ADDRESS" in os.environ,
         "boots_lab": config.getoption("boot_lab"),
         "rdma_core": config.getoption("boot_lab"),
+        "pyverbs": config.getoption("pyverbs"),
         "slow": config.getoption("slow"),
     }
     config.stash[LEFT_OUT] = counts = Counter()

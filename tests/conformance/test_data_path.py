@@ -1,4 +1,4 @@
-"""Every operation, on any device. tests/pyverbs runs this file again on adopted objects."""
+"""Every operation, on any device. tests/adoption runs this file again on adopted objects."""
 
 import array
 import random

@@ -1,5 +1,6 @@
 """libibverbs and librdmacm, as the objects of `interface.py`."""
 
+from cpython.buffer cimport PyBuffer_FillInfo
 from libc.errno cimport EAGAIN, EBADF, ENODEV, errno
 from libc.stdint cimport uint8_t, uint32_t
 from libc.stdlib cimport calloc, free
@@ -22,3 +23,4 @@ include "libraries.pxi"
 include "context.pxi"
 include "queues.pxi"
 include "cm.pxi"
+include "borrowed.pxi"

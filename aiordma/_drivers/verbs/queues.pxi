@@ -30,7 +30,9 @@ cdef class Channel:
     def destroy(self):
         cdef abi.ibv_comp_channel* channel = self.channel
         self.channel = NULL
-        if channel != NULL:
+        if channel != NULL and is_gone(self.guard):  # made on a borrowed context, now closed
+            os.close(self.fd)
+        elif channel != NULL:
             check(ibv.destroy_comp_channel(channel), "ibv_destroy_comp_channel")
 
 
@@ -68,7 +70,7 @@ cdef class Cq(CqPort):
 
     def destroy(self):
         cdef abi.ibv_cq* cq = self.unwrap()
-        if cq != NULL:
+        if cq != NULL and not is_gone(self.guard):
             check(ibv.destroy_cq(cq), "ibv_destroy_cq")
 
 
