@@ -1,0 +1,30 @@
+"""Byte streams, so that code written for TCP runs on RDMA: asyncio's and anyio's."""
+
+from typing import TYPE_CHECKING
+
+from ._asyncio import create_connection, create_server, open_connection, start_server
+from ._server import Server
+
+__all__ = [
+    "Listener",
+    "Server",
+    "Stream",
+    "connect",
+    "create_connection",
+    "create_server",
+    "listen",
+    "open_connection",
+    "start_server",
+]
+
+if TYPE_CHECKING:
+    from ._anyio import Listener, Stream, connect, listen
+else:
+
+    def __getattr__(name: str) -> object:
+        """anyio is needed only by those who use these."""
+        if name in ("Listener", "Stream", "connect", "listen"):
+            from . import _anyio
+
+            return getattr(_anyio, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

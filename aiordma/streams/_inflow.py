@@ -1,0 +1,75 @@
+"""A stream's receive buffer."""
+
+from collections import deque
+from collections.abc import Callable
+
+from .._errors import ClosedError, PeerClosedError, RdmaError
+from ..messages import Connection
+from ._wire import END
+
+READ_AHEAD = 1 << 20
+
+
+class Inflow:
+    """Reads ahead, as a kernel does for TCP. Without that, a large write would wait for the
+    peer's read, and two ends that both write first would wait for each other.
+
+    Attributes:
+        chunks: What has arrived and not been taken.
+        has_ended: Nothing more will arrive.
+        error: Why, unless it was the end of the stream.
+    """
+
+    def __init__(self, connection: Connection, on_news: Callable[[], object]) -> None:
+        self.chunks: deque[bytes | memoryview] = deque()
+        self.has_ended = False
+        self.error: RdmaError | None = None
+        self._connection = connection
+        self._on_news = on_news
+        self._nbytes = 0
+        self._is_discarding = False
+        self._room = connection._runtime.wait_queue()
+
+    def start(self) -> None:
+        """Its task ends when the connection is closed after `discard`, if not before."""
+        self._connection._runtime.loop.spawn(self._read_ahead, self._on_task_end)
+
+    def take(self, most: int) -> bytes | memoryview:
+        """The first chunk, or its start."""
+        chunk = self.chunks.popleft()
+        if len(chunk) > most:
+            view = memoryview(chunk)
+            chunk = view[:most]
+            self.chunks.appendleft(view[most:])
+        self._nbytes -= len(chunk)
+        self._room.wake_all()
+        return chunk
+
+    def discard(self) -> None:
+        """Nobody will read any more, but a peer that is closing too must not wait for room."""
+        self._is_discarding = True
+        self.chunks.clear()
+        self._nbytes = 0
+        self._room.wake_all()
+
+    async def _read_ahead(self) -> None:
+        try:
+            while (chunk := await self._connection.recv()) != END:
+                if not self._is_discarding:
+                    self.chunks.append(chunk)
+                    self._nbytes += len(chunk)
+                    self._on_news()
+                while self._nbytes >= READ_AHEAD:
+                    await self._room.wait()
+        except PeerClosedError:
+            pass
+        except RdmaError as error:
+            self.error = error
+        self.has_ended = True
+        self._on_news()
+
+    def _on_task_end(self) -> None:
+        if not self.has_ended:
+            self.has_ended, self.error = True, ClosedError("the event loop is shutting down")
+            self._connection.abort()
+            self._on_news()

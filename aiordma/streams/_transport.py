@@ -1,0 +1,238 @@
+"""An asyncio transport on a message connection."""
+
+import asyncio
+import asyncio.constants
+import asyncio.transports
+import contextvars
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from .._engine import byte_view
+from .._errors import PeerClosedError, RdmaError
+from ..messages import Connection
+from ._inflow import Inflow
+from ._wire import END, LARGEST_CHUNK, as_over_tcp
+
+if TYPE_CHECKING:
+
+    class _FlowControl(asyncio.Transport):
+        _loop: asyncio.AbstractEventLoop
+
+        def __init__(self, extra: dict[str, Any], loop: asyncio.AbstractEventLoop) -> None: ...
+        def _maybe_pause_protocol(self) -> None: ...
+        def _maybe_resume_protocol(self) -> None: ...
+else:
+    # It keeps the write buffer's limits, and `loop.sendfile` works on no other kind of transport.
+    _FlowControl = asyncio.transports._FlowControlMixin
+
+
+class Transport(_FlowControl):
+    # How asyncio's loop learns that `sendfile` and `start_tls` may be used.
+    _sendfile_compatible = asyncio.constants._SendfileMode.FALLBACK
+    _start_tls_compatible = True
+
+    def __init__(
+        self,
+        connection: Connection,
+        protocol: asyncio.BaseProtocol,
+        on_lost: Callable[["Transport"], object] = lambda _: None,
+    ) -> None:
+        addresses = {"peername": tuple(connection.peer), "sockname": tuple(connection.local)}
+        super().__init__(addresses, asyncio.get_running_loop())
+        self._connection = connection
+        self._protocol: Any = protocol
+        self._on_lost = on_lost
+        self._context = contextvars.copy_context()
+        self._inflow = Inflow(connection, self._deliver)
+        self._unsent: deque[bytes | memoryview] = deque()
+        self._unsent_bytes = 0  # the chunk that is on its way too
+        self._write_error: RdmaError | None = None
+        self._is_sending = self._is_paused = self._is_closing = self._is_lost = False
+        self._has_read_eof = self._has_written_eof = self._owes_eof = False
+
+    def start(self) -> None:
+        try:
+            self._protocol.connection_made(self)
+        except Exception as error:
+            self._on_protocol_error("connection_made", error)
+        else:
+            self._inflow.start()
+
+    def __repr__(self) -> str:
+        return f"<Transport to {self._connection._where}>"
+
+    def get_protocol(self) -> asyncio.BaseProtocol:
+        return self._protocol  # type: ignore[no-any-return]
+
+    def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
+        self._protocol = protocol
+
+    # Reading.
+
+    def is_reading(self) -> bool:
+        return not (self._is_paused or self._is_closing)
+
+    def pause_reading(self) -> None:
+        self._is_paused = True
+
+    def resume_reading(self) -> None:
+        if self._is_paused:
+            self._is_paused = False
+            self._loop.call_soon(self._deliver, context=self._context)
+
+    def _deliver(self) -> None:
+        inflow = self._inflow
+        try:
+            while inflow.chunks and self.is_reading():
+                self._deliver_chunk()
+            if inflow.has_ended and self.is_reading() and not self._has_read_eof:
+                self._has_read_eof = True
+                if inflow.error is not None:
+                    self._force_close(as_over_tcp(inflow.error))
+                elif not self._protocol.eof_received():
+                    self.close()
+        except Exception as error:
+            self._on_protocol_error("receiving", error)
+        self._report_write_error()
+
+    def _deliver_chunk(self) -> None:
+        protocol = self._protocol
+        if not isinstance(protocol, asyncio.BufferedProtocol):
+            protocol.data_received(bytes(self._inflow.take(LARGEST_CHUNK)))
+            return
+        with byte_view(protocol.get_buffer(len(self._inflow.chunks[0]))) as buffer:
+            if not buffer:
+                raise RuntimeError("get_buffer() returned an empty buffer")
+            chunk = self._inflow.take(len(buffer))
+            buffer[: len(chunk)] = chunk
+        protocol.buffer_updated(len(chunk))
+
+    # Writing.
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        self.writelines([data])
+
+    def writelines(self, list_of_data: Iterable[bytes | bytearray | memoryview]) -> None:
+        parts = [part if type(part) is bytes else byte_view(part, True) for part in list_of_data]
+        if self._has_written_eof:
+            raise RuntimeError("Cannot call write() after write_eof()")
+        data = b"".join(parts)  # the caller may change its buffers at once; lone bytes are kept
+        if not data or self._is_closing or self._write_error:
+            return
+        if self._is_sending or not self._connection._try_send(data):
+            self._unsent.append(data)
+            self._unsent_bytes += len(data)
+            self._start_sending()
+            self._maybe_pause_protocol()
+
+    def can_write_eof(self) -> bool:
+        return True
+
+    def write_eof(self) -> None:
+        if not (self._has_written_eof or self._is_closing):
+            self._has_written_eof = self._owes_eof = True
+            self._start_sending()
+
+    def get_write_buffer_size(self) -> int:
+        return self._unsent_bytes
+
+    def _start_sending(self) -> None:
+        if not self._is_sending:
+            self._is_sending = True
+            self._connection._runtime.loop.spawn(self._send, lambda: None)
+
+    async def _send(self) -> None:
+        """Runs while there is something to send, and does the orderly close."""
+        try:
+            while self._unsent:
+                chunk = self._next_chunk()
+                await self._connection.send(chunk)
+                if self._is_lost:
+                    return
+                self._unsent_bytes -= len(chunk)
+                self._maybe_resume_protocol()
+            if self._owes_eof:
+                self._owes_eof = False
+                await self._connection.send(END)
+            if self._is_closing:
+                await self._connection.aclose()
+                self._force_close(None)
+        except RdmaError as error:
+            self._on_send_failure(error)
+        except BaseException:  # the loop is shutting down
+            self.abort()
+            raise
+        finally:
+            self._is_sending = False
+
+    def _next_chunk(self) -> bytes | memoryview:
+        """Small writes are joined, and large ones cut."""
+        unsent = self._unsent
+        if len(unsent[0]) > LARGEST_CHUNK:
+            view = memoryview(unsent[0])
+            unsent[0] = view[LARGEST_CHUNK:]
+            return view[:LARGEST_CHUNK]
+        parts, room = [], LARGEST_CHUNK
+        while unsent and len(unsent[0]) <= room:
+            room -= len(unsent[0])
+            parts.append(unsent.popleft())
+        return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    def _on_send_failure(self, error: RdmaError) -> None:
+        if self._unsent_bytes or not isinstance(error, PeerClosedError):
+            self._write_error = as_over_tcp(error)
+            self._report_write_error()
+        elif self._is_closing:  # only the end of the stream was left, and the peer has closed
+            self._force_close(None)
+
+    def _report_write_error(self) -> None:
+        """A protocol that is reading first gets what the peer sent before it went."""
+        if self._write_error and (self._has_read_eof or not self.is_reading()):
+            self._force_close(self._write_error)
+
+    # Closing.
+
+    def is_closing(self) -> bool:
+        return self._is_closing
+
+    def close(self) -> None:
+        if not self._is_closing:
+            self._is_closing = True
+            self._inflow.discard()
+            self._report_write_error()
+            if not self._is_lost:
+                self._start_sending()
+
+    def abort(self) -> None:
+        self._force_close(None)
+
+    def _on_protocol_error(self, doing: str, error: Exception) -> None:
+        self._loop.call_exception_handler(
+            {
+                "message": f"Fatal error: the protocol failed in {doing}",
+                "exception": error,
+                "transport": self,
+                "protocol": self._protocol,
+            }
+        )
+        self._force_close(error)
+
+    def _force_close(self, error: Exception | None) -> None:
+        """asyncio's TLS layer calls this by name."""
+        if self._is_lost:
+            return
+        self._is_lost = self._is_closing = True
+        self._unsent.clear()
+        self._unsent_bytes = 0
+        self._inflow.discard()
+        self._connection.abort()
+        if not self._loop.is_closed():
+            self._loop.call_soon(self._call_connection_lost, error, context=self._context)
+
+    def _call_connection_lost(self, error: Exception | None) -> None:
+        try:
+            self._protocol.connection_lost(error)
+        finally:
+            self._protocol = None
+            self._on_lost(self)
