@@ -1,0 +1,149 @@
+"""A Dask comm on a message connection."""
+
+import asyncio
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from distributed.comm.core import Comm, CommClosedError
+from distributed.comm.utils import from_frames, to_frames
+
+from .._engine import RemoteRegion
+from .._errors import RdmaError
+from ..messages import Connection
+from ._addresses import address_of
+from ._config import timeout
+from ._frames import Garbled, receive_frames, send_frames
+
+_NOWHERE = RemoteRegion(addr=0, length=0, rkey=0)  # the key of an empty write is not checked
+
+
+class RdmaComm(Comm):
+    def __init__(self, connection: Connection, peer_address: str, deserialize: bool) -> None:
+        super().__init__(deserialize=deserialize)
+        # Dask reads these two by name.
+        self._local_addr = address_of(*connection.local)
+        self._peer_addr = peer_address
+        self._connection = connection
+        self._writing = asyncio.Lock()  # one of Dask's messages can be several of ours
+        # Dask drops comms unclosed, and aborts them from finalizers, on any thread.
+        self._let_go = weakref.finalize(self, _let_go, asyncio.get_running_loop(), connection)
+        self._let_go.atexit = False
+        _probe_later(connection, timeout("tcp") / 2)
+
+    @property
+    def local_address(self) -> str:
+        return self._local_addr
+
+    @property
+    def peer_address(self) -> str:
+        return self._peer_addr
+
+    async def read(self, deserializers: Any = None) -> Any:
+        self._check_open()
+        with self._transfer():
+            frames = await receive_frames(self._connection)
+        try:
+            return await from_frames(
+                frames,
+                deserialize=self.deserialize,
+                deserializers=deserializers,
+                allow_offload=self.allow_offload,
+            )
+        except EOFError:
+            self.abort()
+            raise CommClosedError(f"in {self!r}: the data was cut short") from None
+
+    async def write(self, msg: Any, serializers: Any = None, on_error: str = "message") -> int:
+        self._check_open()
+        frames = await to_frames(
+            msg,
+            allow_offload=self.allow_offload,
+            serializers=serializers,
+            on_error=on_error,
+            context={
+                "sender": self.local_info,
+                "recipient": self.remote_info,
+                **self.handshake_options,
+            },
+            # Only compressors need shards, and the reader would have to copy them together.
+            frame_split_size=None if self.handshake_options.get("compression") else sys.maxsize,
+        )
+        async with self._writing:
+            with self._transfer():
+                return await send_frames(self._connection, frames)
+
+    async def close(self) -> None:
+        self._let_go.detach()
+        try:
+            if self._writing.locked():  # as over TCP, what is being written goes first
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(timeout("tcp")), self._writing:
+                        pass
+            await self._connection.aclose()
+        finally:
+            self._connection.abort()
+
+    def abort(self) -> None:
+        self._let_go()
+
+    def closed(self) -> bool:
+        """Also once the peer has gone and all is read: the pool asks before it reuses a comm."""
+        connection = self._connection
+        if connection._error is not None and not connection._protocol.inbox:
+            self.abort()
+        return not self._let_go.alive
+
+    def _check_open(self) -> None:
+        if not self._let_go.alive:
+            raise CommClosedError(f"in {self!r}: it is closed")
+
+    @contextmanager
+    def _transfer(self) -> Iterator[None]:
+        """Whatever cuts a read or a write short may leave half a message, so it ends the comm."""
+        try:
+            yield
+        except BaseException as error:
+            self._let_go.detach()
+            self._connection.abort()
+            if isinstance(error, RdmaError | Garbled):
+                raise CommClosedError(f"in {self!r}: {error}") from error
+            raise
+
+
+def _let_go(loop: asyncio.AbstractEventLoop, connection: Connection) -> None:
+    if connection.closed or connection._runtime.reactor.forked:
+        return
+    with suppress(RuntimeError):  # the loop has closed, and aiordma frees what it left
+        loop.call_soon_threadsafe(_abort_once_sent, connection)
+
+
+def _abort_once_sent(connection: Connection) -> None:
+    """Dask may abort right after a last reply, which a TCP socket would still deliver."""
+    if connection._qp._has_sent_all():
+        connection.abort()
+    else:
+        connection._runtime.loop.spawn(connection.aclose, connection.abort)
+
+
+def _probe_later(connection: Connection, seconds: float) -> None:
+    """Like TCP's keepalive, it needs the peer's NIC to answer, and not its loop."""
+    loop = connection._runtime.loop
+    held = weakref.ref(connection)
+
+    def probe() -> None:
+        connection = held()
+        if connection is not None and connection._error is None:
+            loop.spawn(
+                lambda: _write_nothing(connection), lambda: _probe_later(connection, seconds)
+            )
+
+    if seconds and connection._error is None:
+        loop.call_later(seconds, probe)
+
+
+async def _write_nothing(connection: Connection) -> None:
+    with suppress(RdmaError):  # it has ended the connection, which tells whoever waits
+        await connection.write(b"", _NOWHERE)

@@ -1,0 +1,108 @@
+"""A Dask listener on a message listener."""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Awaitable, Callable
+from ipaddress import ip_address
+from typing import Any
+
+import dask.config
+from distributed.comm.addressing import parse_host_port
+from distributed.comm.core import BaseListener, CommClosedError
+
+from .._errors import RdmaError
+from ..messages import Connection, Listener
+from ..messages._listen import bind
+from ._addresses import PREFIX, address_of, own_host
+from ._comm import RdmaComm
+from ._config import configured, refuse_encryption, timeout
+
+logger = logging.getLogger("aiordma")
+
+
+class RdmaListener(BaseListener):
+    prefix = PREFIX
+
+    def __init__(
+        self,
+        location: str,
+        handler: Callable[[RdmaComm], Awaitable[object] | None],
+        deserialize: bool,
+        *,
+        allow_offload: bool = True,
+        default_host: str | None = None,
+        default_port: int = 0,
+        **connection_args: Any,
+    ) -> None:
+        super().__init__()
+        refuse_encryption(location, connection_args)
+        self.ip, self.port = parse_host_port(location, default_port)
+        self._handler = handler
+        self._deserialize = deserialize
+        self._allow_offload = allow_offload
+        self._contact_host = default_host
+        self._context = contextvars.copy_context()
+        self._listener: Listener | None = None
+        self._tasks: set[asyncio.Task[None]] = set()  # the loop holds tasks weakly
+
+    async def start(self) -> None:
+        device, settings = configured()
+        backlog = int(dask.config.get("distributed.comm.socket-backlog"))
+        try:
+            listener = await bind(self.ip, self.port, device, backlog, timeout("connect"), settings)
+        except RdmaError as error:
+            if isinstance(error.__cause__, OSError):  # Dask tries a range of ports by the errno
+                raise OSError(error.__cause__.errno, str(error)) from error
+            raise
+        listener._origin = None
+        listener._on_news = self._accept
+        self._listener, self.ip, self.port = listener, listener.host, listener.port
+        try:
+            if not ip_address(self.ip).is_unspecified:
+                self._contact_host = self.ip
+            self._contact_host = self._contact_host or own_host(device, self.ip)
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        if self._listener is not None:
+            self._listener.abort()
+
+    def get_host_port(self) -> tuple[str, int]:
+        if self._listener is None:
+            raise ValueError("the listener has not been started")
+        return self.ip, self.port
+
+    @property
+    def listen_address(self) -> str:
+        return address_of(*self.get_host_port())
+
+    @property
+    def contact_address(self) -> str:
+        host, port = self.get_host_port()
+        return address_of(self._contact_host or host, port)
+
+    def _accept(self) -> None:
+        assert self._listener is not None
+        while self._listener._ready:
+            serving = self._serve(self._listener._ready.popleft())
+            task = asyncio.create_task(serving, context=self._context.copy())
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+    async def _serve(self, connection: Connection) -> None:
+        comm = RdmaComm(connection, address_of(*connection.peer), self._deserialize)
+        comm.allow_offload = self._allow_offload
+        assert self._listener is not None
+        if self._listener.closed:  # too late for Dask to abort it, and its client would wait on
+            comm.abort()
+            return
+        try:
+            await self.on_connection(comm)
+        except CommClosedError:
+            logger.info("%s closed its connection during Dask's handshake", comm.peer_address)
+            return
+        if (handling := self._handler(comm)) is not None:
+            await handling

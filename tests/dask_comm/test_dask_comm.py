@@ -1,0 +1,193 @@
+"""The comm itself, in one process. Dask is slow to import, so that waits until a test runs."""
+
+import asyncio
+import errno
+import gc
+import os
+import socket
+from contextlib import asynccontextmanager
+
+import numpy as np
+import pytest
+from helpers import on_soft, turns, until
+
+import aiordma
+
+pytestmark = [pytest.mark.dask, pytest.mark.anyio, pytest.mark.asyncio_only, pytest.mark.one_loop]
+
+
+@pytest.fixture
+async def comm(rdma_device):
+    """`distributed.comm`. Afterwards, every connection must go away."""
+    import distributed.comm
+
+    resources = rdma_device._runtime.resources
+    before = set(resources)
+    yield distributed.comm
+    await until(lambda: set(resources) == before)
+
+
+@asynccontextmanager
+async def comm_pair(comm, address="rdma://127.0.0.1"):
+    accepted = asyncio.Queue()
+    async with comm.listen(address, accepted.put) as listener:
+        ends = await comm.connect(listener.contact_address), await accepted.get()
+    try:
+        yield ends
+    finally:
+        for end in ends:
+            end.abort()
+
+
+async def test_arrays_are_read_straight_into_place(comm):
+    from distributed.protocol import to_serialize
+
+    arrays = [np.arange(count) for count in (0, 3, 2048, 2049, 100_000)]
+    async with comm_pair(comm) as (a, b):
+        message = {"op": "data", "arrays": [to_serialize(array) for array in arrays]}
+        nbytes, got = await asyncio.gather(a.write(message), b.read())
+        stats = b._connection.stats()
+    for sent, received in zip(arrays, got["arrays"], strict=True):
+        assert np.array_equal(sent, received)
+        assert received.flags.writeable
+        assert received.flags.aligned
+    assert nbytes > sum(array.nbytes for array in arrays)
+    assert stats.bytes_read >= arrays[-1].nbytes + arrays[-2].nbytes
+    assert stats.messages_received == 4  # Dask's handshake, the small frames, and two large ones
+
+
+async def test_concurrent_writes_stay_whole_and_close_lets_them_finish(comm):
+    from distributed.protocol import to_serialize
+
+    async with comm_pair(comm) as (a, b):
+        messages = [[to_serialize(np.full(9000, n)), to_serialize(np.ones(9000))] for n in range(3)]
+        writing = asyncio.gather(*map(a.write, messages), a.close())
+        assert [(await b.read())[0][0] for _ in messages] == [0, 1, 2]
+        await writing
+        with pytest.raises(comm.CommClosedError):
+            await b.read()
+        with pytest.raises(comm.CommClosedError):
+            await a.write("late")
+        assert a.closed()
+        assert b.closed()
+
+
+async def test_a_last_reply_survives_an_abort_and_an_idle_comm_notices(comm):
+    async with comm_pair(comm) as (a, b):
+        for number in range(5):
+            await a.write(number)
+        a.abort()
+        assert a.closed()
+        assert [await b.read() for _ in range(5)] == list(range(5))
+        await until(b.closed)
+
+
+async def test_a_cancelled_read_ends_the_comm(comm):
+    async with comm_pair(comm) as (a, b):
+        reading = asyncio.create_task(a.read())
+        await turns(3)
+        reading.cancel()
+        with pytest.raises(comm.CommClosedError):
+            await b.read()
+        assert a.closed()
+
+
+async def test_a_forgotten_comm_is_closed(comm):
+    accepted = asyncio.Queue()
+    async with comm.listen("rdma://127.0.0.1", accepted.put) as listener:
+        await comm.connect(listener.contact_address)
+        gc.collect()
+        with pytest.raises(comm.CommClosedError):
+            await (await accepted.get()).read()
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [b"\0"],
+        [b"\xff\xff\xff\xff"],
+        [b"\0\0\0\1" + (3).to_bytes(8) + b"ab"],
+        [b"\0\0\0\1" + (1 << 60).to_bytes(8), b"short"],
+    ],
+)
+async def test_what_is_not_frames_ends_the_comm(comm, messages):
+    async with comm_pair(comm) as (a, b):
+        for message in messages:
+            await a._connection.send(message)
+        with pytest.raises(comm.CommClosedError, match="frame"):
+            await b.read()
+        assert b.closed()
+
+
+async def test_the_wire_format(comm):
+    from aiordma.dask._frames import send_frames
+
+    async with comm_pair(comm) as (a, b):
+        sending = asyncio.create_task(send_frames(a._connection, [b"ab", bytes(16385), b"", b"c"]))
+        sizes = b"".join(size.to_bytes(8) for size in (2, 16385, 0, 1))
+        assert await b._connection.recv() == b"\0\0\0\4" + sizes + b"abc"
+        assert await b._connection.recv() == bytes(16385)
+        await sending
+
+
+async def test_a_wildcard_listener_finds_its_address_without_a_socket(comm, monkeypatch):
+    from distributed.comm.addressing import get_address_host, get_local_address_for
+
+    def refuse(*_):
+        raise AssertionError("it asked for a route")
+
+    expected = "127.0.0.1" if on_soft() else os.environ.get("AIORDMA_LAB_ADDRESS")
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    async with comm.listen("rdma://", print) as listener:
+        host = get_address_host(listener.contact_address)
+        assert get_address_host(listener.listen_address) == "0.0.0.0"
+    assert host == (expected or host) != "0.0.0.0"
+    assert get_local_address_for("rdma://127.0.0.1:1") == f"rdma://{host}"
+
+
+async def test_a_taken_port_has_the_errno_that_dask_looks_for(comm):
+    async with comm.listen("rdma://127.0.0.1", print) as listener:
+        with pytest.raises(OSError, match="Another listener") as caught:
+            await comm.listen(listener.listen_address, print)
+    assert caught.value.errno == errno.EADDRINUSE
+
+
+async def test_encryption_is_refused(comm):
+    with pytest.raises(RuntimeError, match="encryption required"):
+        comm.listen("rdma://127.0.0.1", print, require_encryption=True)
+    with pytest.raises(RuntimeError, match="encryption required"):
+        await comm.connect("rdma://127.0.0.1:1", require_encryption=True)
+
+
+async def test_options_come_from_dasks_configuration(comm):
+    import dask
+
+    connector = comm.registry.get_backend("rdma").get_connector()
+    with dask.config.set({"distributed.comm.rdma": {"secret": "key", "send-depth": 16}}):
+        listener = await comm.listen("rdma://127.0.0.1", lambda end: end.close())
+        await (await comm.connect(listener.contact_address)).close()
+    with pytest.raises(aiordma.ConnectError, match="secret"):
+        await connector.connect(listener.contact_address.removeprefix("rdma://"))
+    listener.stop()
+
+
+async def test_probes_leave_a_live_connection_alone(comm):
+    import dask
+
+    with dask.config.set({"distributed.comm.timeouts.tcp": "20ms"}):
+        async with comm_pair(comm) as (a, b):
+            await until(lambda: a._connection.stats().writes > 2)
+            await a.write("still here")
+            assert await b.read() == "still here"
+
+
+@pytest.mark.soft
+async def test_a_dead_host_fails_a_read(comm, rdma_faults):
+    import dask
+
+    options = {"timeouts.tcp": "20ms", "rdma.ack-timeout": 0.001}
+    with dask.config.set({f"distributed.comm.{name}": value for name, value in options.items()}):
+        async with comm_pair(comm) as (a, _):
+            rdma_faults.silence(a._connection._qp)
+            with pytest.raises(comm.CommClosedError, match="did not answer"):
+                await a.read()
