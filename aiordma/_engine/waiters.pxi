@@ -239,7 +239,9 @@ cdef class WaitQueue:
                 ticket.shielded = shield
                 try:
                     await ticket
-                except asyncio.CancelledError as error:
+                except (Exception, GeneratorExit, KeyboardInterrupt, SystemExit):
+                    raise
+                except BaseException as error:  # what is left is the loop's own cancellation
                     if not shield:
                         raise
                     cancellation = error
