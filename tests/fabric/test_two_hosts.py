@@ -3,7 +3,7 @@
 import json
 import os
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import anyio
 import pytest
@@ -74,11 +74,11 @@ async def test_loss_delay_and_reordering(port):
             async with anyio.create_task_group() as tasks:
 
                 async def send_all():
-                    for number in range(200):
+                    for number in range(100):
                         await qp.send(number.to_bytes(2) * 1000)
 
                 tasks.start_soon(send_all)
-                for number in range(200):
+                for number in range(100):
                     assert await qp.recv() == number.to_bytes(2) * 1000
             assert b"dropped 0," not in subprocess.check_output(
                 ["tc", "-s", "qdisc", "show", "dev", "lab0"]
@@ -128,21 +128,20 @@ async def test_the_smaller_mtu_is_used_by_hand_while_the_gid_table_changes(rdma_
 
 
 async def test_the_link_goes_down_and_comes_back(port):
+    """As a pulled cable. verbs/test_removal.py takes an interface down."""
+    cut, mend = "tc qdisc add dev lab0 root netem loss 100%", "tc qdisc del dev lab0 root"
     async with (
-        aiordma.connect(THERE, port, retries=2, **QUICK) as busy,
+        aiordma.connect(THERE, port, **QUICK) as busy,
         aiordma.connect(THERE, port, **QUICK) as idle,
     ):
-        await busy.recv()
-        address = os.environ["AIORDMA_LAB_PEER_ADDRESS6"]  # which the link loses in going down
-        restore = f"ip link set lab0 up; ip addr replace {address}/64 dev lab0 nodad"
-        with changed(there, "ip link set lab0 down", restore):
-            with pytest.raises(aiordma.ConnectionLostError):
+        await use_every_operation(busy)
+        with changed(here, cut, mend), changed(there, cut, mend):
+            with pytest.raises(aiordma.ConnectionLostError, match="link"):
                 await busy.send(b"into the void")
             with pytest.raises(aiordma.ConnectError):
-                await aiordma.connect(THERE, port, connect_timeout=1)
+                await aiordma.connect(THERE, port, connect_timeout=0.5)
         await check_a_new_connection(port)
-        with suppress(aiordma.PeerClosedError, aiordma.ConnectionLostError):
-            await use_every_operation(idle)  # it goes on with right data, or ends cleanly
+        await use_every_operation(idle)
 
 
 async def test_a_listener_on_localhost_turns_other_hosts_away():

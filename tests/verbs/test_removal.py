@@ -1,10 +1,11 @@
-"""A real device is removed under traffic. It is a second rxe device, so the others can go on."""
+"""A real device is removed, or goes down. It is a second one, so the other tests can go on."""
 
 import subprocess
+from contextlib import asynccontextmanager
 
 import anyio
 import pytest
-from helpers import ALL_ACCESS
+from helpers import ALL_ACCESS, until
 
 import aiordma
 from aiordma.testing import connected_pair
@@ -21,7 +22,7 @@ def spare_nic():
     """
     subprocess.run(["sh", "-ec", script], check=True)
     yield "rxe9"
-    subprocess.run(["ip", "link", "delete", "spare"], check=True)
+    subprocess.run(["sh", "-c", "rdma link delete rxe9 2>/dev/null; ip link del spare"], check=True)
 
 
 async def remove_under_traffic(nic, a, b, *others):
@@ -64,18 +65,29 @@ async def test_with_connections_of_rdma_cm(spare_nic, rdma_device):
         assert await d.recv() == b"another NIC"
 
 
-async def test_with_qps_connected_by_hand(spare_nic):
-    async with (
-        aiordma.open_device(spare_nic) as device,
-        device.create_qp() as a,
-        device.create_qp() as b,
-    ):
+@asynccontextmanager
+async def by_hand(device, **options):
+    async with device.create_qp(**options) as a, device.create_qp(**options) as b:
         await a.connect(b.address)
         await b.connect(a.address)
+        yield a, b
+
+
+async def test_with_qps_connected_by_hand(spare_nic):
+    async with aiordma.open_device(spare_nic) as device, by_hand(device) as (a, b):
         await remove_under_traffic(spare_nic, a, b)
 
 
-async def test_a_port_that_is_down_is_an_error(spare_nic):
-    await anyio.run_process(["ip", "link", "set", "spare", "down"])
-    with pytest.raises(aiordma.RdmaError, match="no port of rxe9 is active"):
-        await aiordma.open_device(spare_nic)
+async def test_an_interface_goes_down_and_comes_back(spare_nic):
+    async with aiordma.open_device(spare_nic) as device:
+        async with by_hand(device, ack_timeout=0.01) as (a, _):
+            await anyio.run_process(["ip", "link", "set", "spare", "down"])
+            with pytest.raises(aiordma.RdmaError, match="link"):
+                await a.send(b"into the void")
+        with pytest.raises(aiordma.RdmaError, match="no port of rxe9 is active"):
+            await aiordma.open_device(spare_nic)
+        await anyio.run_process(["ip", "link", "set", "spare", "up"])
+        await until(lambda: ADDRESS in [str(gid.ip) for gid in device._context.query_gids(1)])
+        async with by_hand(device) as (a, b):
+            await a.send(b"back")
+            assert await b.recv() == b"back"
