@@ -23,7 +23,7 @@ class QPOptions(TypedDict, total=False):
         busy_poll: Seconds to go on polling after a completion before sleeping. 0 is off.
         cancel_grace: Seconds that a cancellation or a close waits for the NIC (1).
         ack_timeout: Seconds before a packet is sent again (0.5), rounded up to 4.096 µs * 2**n.
-        retries: How often it is sent again, 0 to 7 (7).
+        retries: How often it is sent again, 0 to 7 (6). Soft-RoCE takes 7 as for ever.
         rnr_delay: Seconds that a peer waits when we have no receive posted (0.00064).
         rnr_retries: How often we try a peer that has none, 0 to 7 (7, which is for ever).
         outstanding_reads: Reads and atomics in flight each way (16), if the NICs allow.
@@ -85,7 +85,7 @@ class Settings:
     busy_poll: float = 200e-6
     cancel_grace: float = 1.0
     ack_timeout: float = 0.5
-    retries: int = 7
+    retries: int = 6
     rnr_delay: float = 640e-6
     rnr_retries: int = 7
     outstanding_reads: int = 16

@@ -196,7 +196,7 @@ async def test_by_hand_with_posted_receives(rdma_device):
 
 
 async def test_a_peer_that_is_gone_is_not_a_timeout(rdma_device):
-    async with rdma_device.create_qp(ack_timeout=0.01, retries=1) as a:
+    async with rdma_device.create_qp(ack_timeout=0.01) as a:
         async with rdma_device.create_qp() as b:
             await a.connect(b.address)
         with pytest.raises(aiordma.ConnectionLostError, match="did not answer"):

@@ -157,7 +157,9 @@ class Requester:
         if not self._is_unheard:
             self._is_unheard = True
             self._stop_timer()
-        if self._timer is None and self.transport and (self._unanswered or self._unsent):
+        if self.transport is None or self.transport.retries == 7:  # for ever, as on Soft-RoCE
+            return
+        if self._timer is None and (self._unanswered or self._unsent):
             seconds = 4.096e-6 * 2**self.transport.ack_timeout * (self.transport.retries + 1)
             self._timer = self._qp.mood.loop.call_later(
                 seconds, lambda: self._fail_oldest(Status.RETRY_EXC_ERR)
