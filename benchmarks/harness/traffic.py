@@ -8,6 +8,8 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Final
 
 import aiordma
+import aiordma.messages
+import aiordma.rpc
 from aiordma import QP, Access, ClosedError, ConnectionLostError, Pages, PeerClosedError, Region
 
 Job = Coroutine[Any, Any, Any]
