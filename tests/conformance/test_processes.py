@@ -140,7 +140,7 @@ def run_script(body, runner="asyncio.run(main())"):
     ("ending", "status"),
     [
         ("pass", 0),
-        ("sys.exit(3)", 3),
+        ("await b.send(b''); await pending; sys.exit(3)", 3),
         ("raise KeyError", 1),
         ("os.kill(os.getpid(), signal.SIGINT); await a.send(region)", -signal.SIGINT),
     ],
