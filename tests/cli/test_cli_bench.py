@@ -2,15 +2,15 @@
 
 import json
 import os
-import select
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import anyio.to_thread
+import psutil
 import pytest
 from click.testing import CliRunner
 from helpers import PYTHON, on_soft
@@ -155,8 +155,10 @@ def test_a_signal_leaves_no_traceback_and_no_peer(loop, number, status):
     with started(*command) as process:
         assert "round trip" in process.stderr.readline()
         children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
-        with open(os.pidfd_open(int(children)), "rb") as peer:
-            process.send_signal(number)
-            assert process.communicate() == ("", "")
-            select.select([peer], [], [])  # readable once it has ended
+        peer = psutil.Process(int(children))
+        process.send_signal(number)
+        assert process.communicate() == ("", "")
+        with suppress(psutil.NoSuchProcess):
+            while peer.status() != psutil.STATUS_ZOMBIE:  # an orphan's end has no event here
+                os.sched_yield()
     assert process.returncode == status
