@@ -183,6 +183,15 @@ cdef class QueuePair:
         self.sends.submit(work)
         self.sends.ring_now_or_soon()
 
+    async def _read_noting(self, local, remote, on_filled):
+        """As `read`, and call `on_filled()` if every byte came, though a cancellation follows."""
+        cdef Work work = plan_transfer(self, abi.IBV_WR_RDMA_READ, local, remote, None)
+        try:
+            await work
+        finally:
+            if work.is_done and not work.has_failed and work.next_piece == work.count:
+                on_filled()
+
     def _deliver_to(self, on_message, on_end):
         """Call `on_message(bytes)` for each message, then `on_end(error)` once, from the loop."""
         self.on_message, self.on_end = on_message, on_end

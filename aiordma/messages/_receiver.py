@@ -123,12 +123,21 @@ class Receiver:
 
     async def _read(self, message: LongMessage, local: RegionSlice, part: RemoteRegion) -> None:
         connection = self._connection
+        filled: list[int] = []
         message.is_being_read = True
         try:
-            await connection._qp.read(local, part[: len(local)])
+            await connection._qp._read_noting(
+                local, part[: len(local)], lambda: filled.append(len(local))
+            )
         except RdmaError:
             if connection._qp._cause is None and not connection._is_closing:
                 raise  # the caller's region is closed
             await connection._until_ended()
+        except BaseException:
+            # Or a caller whose timeout is shorter than one read would never get on. The last byte
+            # stays, since taking it would end the message with nobody to give it to.
+            if filled and not message.is_dropped:
+                self._protocol.take_bytes(message, min(filled[0], message.size - message.taken - 1))
+            raise
         finally:
             self._protocol.end_read(message)

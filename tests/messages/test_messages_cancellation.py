@@ -8,7 +8,7 @@ import pytest
 import trio.testing
 from by_hand import raw_client
 from cancelling import at_every_await
-from helpers import ALL_ACCESS, until
+from helpers import ALL_ACCESS, turns, until
 
 from aiordma import ConnectionLostError, messages
 from aiordma.messages._wire import WINDOW
@@ -88,6 +88,25 @@ async def test_a_receive_loses_nothing(pair, how):
             await until(lambda: len(sent) == len(got))  # noqa: B023
             assert set(got) == {data}
             tasks.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("into", [False, True], ids=["recv", "recv_into"])
+async def test_a_receive_that_is_always_cancelled_gets_on(pair, rdma_faults, into):
+    async with pair(cancel_grace=60) as (a, b), anyio.create_task_group() as sending:
+        sending.start_soon(a.send, LARGE)
+        await b.next_size()
+        buffer = bytearray(len(LARGE))
+        for _ in range(4):  # one for each piece
+            await until(lambda: b._protocol._offers_in)
+            reads = b.stats().reads
+            async with anyio.create_task_group() as receiving:
+                with rdma_faults.holding(b._qp):
+                    receiving.start_soon(lambda: b.recv_into(buffer) if into else b.recv())
+                    await until(lambda: b.stats().reads > reads)  # noqa: B023
+                    receiving.cancel_scope.cancel()
+                    await turns(3)
+        assert await b.recv() == LARGE
+        assert b.stats().bytes_read == len(LARGE) + 1
 
 
 async def test_a_withdrawn_message_is_never_seen(pair):
