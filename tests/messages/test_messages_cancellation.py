@@ -91,6 +91,7 @@ async def test_a_receive_loses_nothing(pair, how):
 
 
 @pytest.mark.parametrize("into", [False, True], ids=["recv", "recv_into"])
+@pytest.mark.soft
 async def test_a_receive_that_is_always_cancelled_gets_on(pair, rdma_faults, into):
     async with pair(cancel_grace=60) as (a, b), anyio.create_task_group() as sending:
         sending.start_soon(a.send, LARGE)

@@ -281,12 +281,14 @@ async def test_closing_the_device_closes_what_was_made_on_it(rdma_device):
     assert conn.closed
 
 
+@pytest.mark.soft
 async def test_a_message_is_split_at_the_ports_limit(pair, rdma_faults):
     rdma_faults.limit_message_size(4096)
     async with pair() as (a, b):
         assert await cross(a, noise(300_001), b.recv()) == noise(300_001)
 
 
+@pytest.mark.soft
 async def test_a_message_may_be_larger_than_the_locked_memory_limit(pair, rdma_faults):
     rdma_faults.limit_locked_memory("1M")
     async with pair() as (a, b):
@@ -294,6 +296,7 @@ async def test_a_message_may_be_larger_than_the_locked_memory_limit(pair, rdma_f
         assert b.stats().bytes_read == 3 << 20
 
 
+@pytest.mark.soft
 async def test_a_sender_that_cannot_pin_copies(pair, rdma_faults):
     async with pair() as (a, b):
         rdma_faults.limit_locked_memory(0)
@@ -301,6 +304,7 @@ async def test_a_sender_that_cannot_pin_copies(pair, rdma_faults):
         assert b.stats().reads == 0
 
 
+@pytest.mark.soft
 async def test_a_receiver_that_cannot_pin_keeps_the_message(pair, rdma_faults):
     async with pair() as (a, b), anyio.create_task_group() as tasks:
         tasks.start_soon(a.send, noise(LARGE))

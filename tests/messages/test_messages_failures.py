@@ -64,6 +64,7 @@ async def test_a_killed_or_stopped_peer_is_lost(signal, keepalive, text):
         assert conn.stats().pinned_bytes == conn._qp.stats().pinned_bytes
 
 
+@pytest.mark.soft
 async def test_a_silent_link_is_lost_at_both_ends(pair, rdma_faults):
     async with pair(keepalive=0.3) as ends, anyio.create_task_group() as tasks:
         rdma_faults.silence(ends[0]._qp)
@@ -71,6 +72,7 @@ async def test_a_silent_link_is_lost_at_both_ends(pair, rdma_faults):
             tasks.start_soon(expect_loss, end.recv, "lost")
 
 
+@pytest.mark.soft
 async def test_closing_on_a_silent_link_is_bounded(pair, rdma_faults, monkeypatch):
     monkeypatch.setattr("aiordma.messages._connection.FLUSH_SECONDS", 0.01)
     async with pair(keepalive=None, ack_timeout=1000) as (a, b):
@@ -80,6 +82,7 @@ async def test_closing_on_a_silent_link_is_bounded(pair, rdma_faults, monkeypatc
         b.abort()
 
 
+@pytest.mark.soft
 async def test_a_cut_delivers_what_arrived_whole_and_no_more(pair, rdma_faults):
     async with pair() as (a, b), anyio.create_task_group() as tasks:
         await a.send(bytes(5000))
@@ -90,6 +93,7 @@ async def test_a_cut_delivers_what_arrived_whole_and_no_more(pair, rdma_faults):
         await expect_loss(b.recv, "lost")
 
 
+@pytest.mark.soft
 async def test_a_removed_device_fails_every_waiter(rdma_device, rdma_faults):
     async with (
         listen(device=rdma_device) as listener,
@@ -205,6 +209,7 @@ async def test_a_peer_that_asks_and_never_reads_is_cut_off():
         await expect_loss(conn.recv, "does not receive")
 
 
+@pytest.mark.soft
 async def test_the_listener_survives_each_allocation_failing(rdma_device, rdma_faults):
     resources = rdma_device._runtime.resources
     async with listen() as listener:

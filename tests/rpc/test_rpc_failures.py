@@ -137,6 +137,7 @@ async def test_a_killed_or_stopped_server_is_lost(signal):
                 await client.call("stop", signal, timeout=100)
 
 
+@pytest.mark.soft
 async def test_a_silent_link_cancels_the_handler_and_fails_the_call(serve, rdma_faults):
     async def silence():
         rdma_faults.silence(client._connection._qp)
@@ -223,6 +224,7 @@ async def test_a_lying_server_is_lost(lie):
                 await client.call("anything")
 
 
+@pytest.mark.soft
 async def test_lacking_locked_memory_fails_one_call_or_one_client(serve, rdma_faults):
     async def fetch():
         return region
