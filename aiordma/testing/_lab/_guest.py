@@ -11,9 +11,11 @@ from ._options import Options
 
 # A guest holds nothing to protect from its own root, so checks and hardening only cost time.
 # With norandmaps, QEMU can reuse one process's translated code for the next.
+# A booting kernel patches its own code, and a second emulated CPU can trip over a half-made patch
+# ("Oops: int3"). So the other CPUs start only once the modules are loaded.
 _KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet panic=-1 mitigations=off nokaslr init_on_alloc=0 audit=0 apparmor=0 "
-    "cryptomgr.notests no_timer_check tsc=reliable nowatchdog norandmaps"
+    "cryptomgr.notests no_timer_check tsc=reliable nowatchdog norandmaps maxcpus=1"
 )
 
 # Nehalem is the least that x86-64-v2 wheels run on. With rdrand, the kernel has entropy at once.

@@ -83,6 +83,7 @@ await ACTIVE /sys/class/infiniband/rxe0/ports/1/state
 await {gid} /sys/class/infiniband/rxe0/ports/1/gids/[0-3]
 await {gid6} /sys/class/infiniband/rxe0/ports/1/gids/[0-3]
 await control /sys/class/virtio-ports/*/name
+for cpu in /sys/devices/system/cpu/cpu[1-9]*/online; do [ ! -e $cpu ] || echo 1 >$cpu; done
 
 cd {home}
 for port in /sys/class/virtio-ports/*; do
