@@ -66,10 +66,15 @@ class Resource:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is None or isinstance(error, Exception):
+        if error is None:
             await self.aclose()
-        else:
-            self.abort()  # cancelled or interrupted: nobody wants to wait
+            return
+        try:
+            # Once cancelled or interrupted, nobody wants to wait.
+            if isinstance(error, Exception) and not (self.closed or self._runtime.reactor.forked):
+                await self._wind_down_after_error()
+        finally:
+            self.abort()
 
     def _check_open(self) -> None:
         self._runtime.reactor.check()
@@ -78,6 +83,10 @@ class Resource:
 
     async def _wind_down(self) -> None:
         """What an orderly close waits for, before `_release`."""
+
+    async def _wind_down_after_error(self) -> None:
+        """The same, when an exception leaves the `async with`."""
+        await self._wind_down()
 
     def _release(self) -> None:
         """Free everything. Called once."""

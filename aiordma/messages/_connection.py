@@ -4,7 +4,6 @@ import copy
 import functools
 from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Any, Self
 
 from .._core.qp import QP
@@ -238,20 +237,8 @@ class Connection(Resource):
     def __repr__(self) -> str:
         return f"<Connection to {self._where}>"
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if error is None:
-            await self.aclose()
-            return
-        try:
-            if isinstance(error, Exception) and not self._runtime.reactor.forked:
-                await self._flush(self._grace)  # what was sent may say what went wrong
-        finally:
-            self.abort()
+    async def _wind_down_after_error(self) -> None:
+        await self._flush(self._grace)  # what was sent may say what went wrong
 
     @property
     def _where(self) -> str:

@@ -4,7 +4,6 @@ import copy
 from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack
-from types import TracebackType
 from typing import Any, Unpack
 
 from .._core.device import Device
@@ -157,16 +156,8 @@ class Client(Peer, Resource):
         call.items = deque()
         return Stream(self, method, call, frame, unpacker, timeout)
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if error is None:
-            await self.aclose()
-        else:
-            self.abort()
+    async def _wind_down_after_error(self) -> None:
+        """The server must see a loss, not an orderly close."""
 
     def __repr__(self) -> str:
         return f"<RPC client of {self._connection._where}>"

@@ -3,7 +3,6 @@
 import contextvars
 import copy
 import logging
-from types import TracebackType
 
 from .._core.listen import ConnectRequest
 from .._core.options import duration
@@ -82,16 +81,8 @@ class Listener(Resource):
             assert qps._cause is not None
             raise copy.copy(qps._cause)
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if error is None:
-            await self.aclose()
-        else:
-            self.abort()
+    async def _wind_down_after_error(self) -> None:
+        """Running calls get no grace."""
 
     def __repr__(self) -> str:
         return f"<RPC listener on {self.host} port {self.port}>"
