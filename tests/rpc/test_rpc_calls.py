@@ -1,6 +1,7 @@
 """Calls and streams between a well-behaved client and server."""
 
 import contextvars
+import logging
 import pickle
 import random
 from contextlib import asynccontextmanager
@@ -160,7 +161,11 @@ async def test_handlers_know_their_connection_and_the_listeners_context(serve):
         rpc.current_connection()
 
 
-async def test_an_exception_reaches_the_caller_and_the_log(serve, caplog):
+async def test_an_exception_reaches_the_caller_and_the_log(serve, caplog, monkeypatch):
+    # Keep the lone surrogate out of pytest's report, which xdist could not encode.
+    monkeypatch.setattr(logging.getLogger("aiordma"), "propagate", False)
+    monkeypatch.setattr(logging.getLogger("aiordma"), "handlers", [caplog.handler])
+
     async def fail(text: str):
         raise LookupError(text + "\udc80")
 
