@@ -73,16 +73,22 @@ class Device(Resource):
 
     @factory
     async def register_address(
-        self, addr: int, nbytes: int | str, *, owner: object, access: Access = Access.LOCAL_WRITE
+        self,
+        addr: int,
+        nbytes: int | str,
+        *,
+        owner: object,
+        access: Access = LOCAL_ONLY,
+        readonly: bool = False,
     ) -> Region:
         """Pin memory that has no buffer, such as a GPU's or a tensor's.
 
         `owner` is whatever keeps that memory alive; it is held until the region closes. The CPU
-        never touches the memory, so the region has no `view`.
+        never touches the memory, so the region has no `view`. Say `readonly` if the memory is.
         """
         addr = whole_number("addr", addr, 1, (1 << 64) - 1)
         nbytes = byte_count("nbytes", nbytes, 1)
-        access = checked_access(access)
+        access = checked_access(access, readonly=readonly)
         await self._begin()
         region = Region(self, addr=addr, nbytes=nbytes, access=access, source=None, keep=owner)
         return await region._pin()

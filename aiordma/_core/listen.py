@@ -38,6 +38,7 @@ from .runtime import current_runtime
 logger = logging.getLogger("aiordma")
 
 HANDSHAKE_SECONDS = 30.0
+_NOT_ASYNC = "on_request must be a plain function: the client waits for its answer"
 
 
 class ConnectRequest:
@@ -181,7 +182,13 @@ class Listener(Resource):
         elif len(self._handshakes) + len(self._ready) >= self._backlog:
             request._turn_away("the backlog is full; try again, or raise the server's backlog=")
         elif self._on_request is not None:
-            self._on_request(request)
+            verdict = self._on_request(request)
+            if inspect.iscoroutine(verdict):
+                verdict.close()
+            if inspect.isawaitable(verdict):
+                raise TypeError(_NOT_ASYNC)
+            if verdict is False:
+                request.reject()
             self._check_open()
 
     def _accept(self, connection: Connection, event: CmEvent, reply: bytes) -> None:
@@ -246,6 +253,7 @@ async def listen(
         backlog: Connections made but not accepted. Further clients are rejected.
         private_data: Up to 196 bytes for each client.
         on_request: Called on the loop with each `ConnectRequest`, which it may reject or answer.
+            Raising, or returning False, rejects too.
         **options: See `QPOptions`.
 
     Raises:
@@ -255,7 +263,7 @@ async def listen(
     backlog = whole_number("backlog", backlog, 1, 1 << 20)
     reply = checked_private_data(private_data, MAX_ACCEPT_DATA)
     if inspect.iscoroutinefunction(on_request):
-        raise TypeError("on_request must be a plain function: the client waits for its answer")
+        raise TypeError(_NOT_ASYNC)
     settings = Settings.of(options)
     address, *_ = await resolve(current_runtime(), "" if host is None else host, RdmaError)
     return Listener(

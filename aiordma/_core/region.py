@@ -75,11 +75,7 @@ class Region(Memory, Resource):
     @classmethod
     def _over(cls, device: "Device", buffer: object, access: int) -> "Region":
         view = byte_view(buffer)
-        access = checked_access(access)
-        if not view.readonly:
-            access |= Access.LOCAL_WRITE
-        elif access & _WRITES:
-            raise ValueError(f"the buffer is read-only, so it cannot have {access!r}")
+        access = checked_access(access, readonly=view.readonly)
         if not view:
             raise ValueError("an empty buffer cannot be registered")
         return cls(
@@ -126,7 +122,7 @@ class Region(Memory, Resource):
     def _abort_users(self) -> None:
         for qp in list(self.device._qps):
             if self._uses and qp._uses(self):
-                qp._destroy(
+                qp._abort_with(
                     ConnectionLostError(
                         "the QP was aborted, because a region was closed while its work still "
                         "used it. Await the work, or close the QP, before closing the region."
@@ -152,9 +148,11 @@ class Region(Memory, Resource):
         del self.device._regions[self]
 
 
-def checked_access(access: int) -> Access:
+def checked_access(access: int, *, readonly: bool) -> Access:
     if not isinstance(access, int):
         raise TypeError(f"access must be made of Access flags, not {type(access).__name__}")
     if access & ~int(_WRITES | Access.REMOTE_READ):
         raise ValueError(f"access has unknown flags: {access:#x}")
-    return Access(access | Access.LOCAL_WRITE if access & _WRITES else access)
+    if readonly and access & _WRITES:
+        raise ValueError(f"the memory is read-only, so it cannot have {Access(access)!r}")
+    return Access(access if readonly else access | Access.LOCAL_WRITE)

@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Coroutine, Generator
 from types import FrameType, TracebackType
-from typing import Any, Generic, ParamSpec, Self, TypeVar
+from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar
 
 from .._errors import ClosedError
 from .runtime import Runtime
@@ -56,6 +56,9 @@ class Resource:
         self._is_closed = True
         del runtime.resources[self]
         self._release()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"a {type(self).__name__} cannot be copied or pickled")
 
     async def __aenter__(self) -> Self:
         return self

@@ -17,7 +17,7 @@ IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 class Access(enum.IntFlag):
-    """Who may touch a region. Remote writes and atomics imply `LOCAL_WRITE`."""
+    """Who may touch a region. Writable memory always gets `LOCAL_WRITE`."""
 
     LOCAL_WRITE = 1
     REMOTE_WRITE = 2

@@ -67,7 +67,7 @@ cdef class CompletionQueue:
     cdef CqPort port  # None once closed or failed
     cdef dict qps
     cdef QueuePair recent_qp
-    cdef bint is_armed, turn_is_pending
+    cdef bint is_armed, turn_is_pending, is_dispatching
     cdef int64_t window, window_ends
     cdef readonly object _cause
     cdef readonly uint64_t events_fetched
@@ -123,7 +123,8 @@ cdef class CompletionQueue:
         """Poll one batch and dispatch all of it, whatever goes wrong with a part."""
         cdef abi.ibv_wc entries[POLL_BATCH]
         cdef int count, i
-        if self.port is None:
+        # Dropping a buffer can run a finalizer, whose poll would overtake the rest of the batch.
+        if self.port is None or self.is_dispatching:
             return 0
         count = self.port.c_poll(POLL_BATCH, entries)
         if count < 0:
@@ -133,16 +134,18 @@ cdef class CompletionQueue:
         self._completions += count
         if self.window:
             self.window_ends = monotonic_ns() + self.window
-        interruption = None
+        errors = None
+        self.is_dispatching = True
         for i in range(count):
             try:
                 self.dispatch(&entries[i])
-            except Exception:
-                logger.exception("error while dispatching a completion")
             except BaseException as error:
-                interruption = error
-        if interruption is not None:
-            raise interruption
+                errors = [*(errors or ()), error]
+        self.is_dispatching = False
+        for failure in errors or ():
+            if not isinstance(failure, Exception):
+                raise failure
+            logger.error("error while dispatching a completion", exc_info=failure)
         return count
 
     cdef inline dispatch(self, abi.ibv_wc* entry):

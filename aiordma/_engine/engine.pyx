@@ -20,6 +20,7 @@ import functools
 import logging
 import operator
 import os
+import re
 import struct
 
 from .._errors import (

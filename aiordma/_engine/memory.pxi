@@ -1,6 +1,7 @@
 # Local and remote memory, as the hot path sees them.
 
 cdef object REMOTE_LAYOUT = struct.Struct("!QQI")
+cdef object FIELD_NAME = re.compile(":[^:]*:")
 cdef object LARGEST_32 = 0xFFFF_FFFF
 cdef object LARGEST_64 = 0xFFFF_FFFF_FFFF_FFFF
 
@@ -11,7 +12,7 @@ cpdef object byte_view(buffer, bint copy_if_scattered=False):
         view = memoryview(buffer)
     except TypeError:
         raise TypeError(f"expected a bytes-like object, not {type(buffer).__name__}") from None
-    if view.format == "O":
+    if "O" in view.format and "O" in FIELD_NAME.sub("", view.format):
         raise TypeError("an array of Python objects holds pointers, not data")
     if not view.nbytes:
         return memoryview(b"" if view.readonly else bytearray())
@@ -129,7 +130,7 @@ cdef class RegionSlice:
         raise TypeError("slice a region to get one: region[start:stop]")
 
     cdef inline Memory memory(self):
-        return <Memory>self if self.parent is None else self.parent
+        return <Memory?>self if self.parent is None else self.parent
 
     @property
     def view(self):

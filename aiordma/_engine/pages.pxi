@@ -9,8 +9,8 @@ cdef object checked_offsets(values, uint64_t nbytes, uint64_t length, str name):
     try:
         if view is not None and view.ndim == 1 and view.itemsize == 8 and view.format in "lLqQ":
             values = view.tobytes()  # a negative offset becomes a huge one, and is refused below
-        elif view is not None:
-            values = view.tolist()
+        else:
+            values = list(values)
         result = array.array("Q", values)
     except OverflowError:
         raise ValueError(f"{name} must not be negative") from None

@@ -111,6 +111,11 @@ cdef Work plan_send(QueuePair qp, data, imm, bint may_stage=True):
         )
     if work.count <= qp.sends.sges:
         return work
+    if any([work.pieces[i].opaque for i in range(work.count)]):
+        raise ValueError(
+            f"a send with memory registered by address has at most {qp.sends.sges} parts, "
+            f"not {work.count}. Use write(), which takes any number"
+        )
     # A message is one request, so parts beyond the NIC's gather limit are gathered here.
     return plan_send(qp, b"".join([
         part.view if isinstance(part, RegionSlice) else byte_view(part, True) for part in data

@@ -123,8 +123,9 @@ cdef class QueuePair:
         while wait is not None:
             await wait
             wait = None if queue.has_news() else queue.receivers.wait()
-        cdef Arrival* arrival = queue.peek()
         cdef Message message = Message.__new__(Message)
+        cdef Arrival* arrival = queue.peek()
+        message.is_write = arrival.is_write
         message.nbytes = arrival.nbytes
         message.imm = arrival.imm if arrival.has_imm else None
         message.data = queue.take(arrival)
@@ -137,7 +138,12 @@ cdef class QueuePair:
         """
         cdef SendQueue queue = self.sends
         cdef Work work = plan_send(self, data, imm)
-        if queue.backlog.first is not None or queue.built - queue.retired == queue.depth:
+        if queue.backlog.first is not None:
+            raise QueueFullError(
+                "earlier operations are waiting to be posted, and this send may not overtake them. "
+                "Await them, or use send(), which waits."
+            )
+        if queue.built - queue.retired == queue.depth:
             raise QueueFullError(
                 f"all {queue.depth} send slots are in use. Await earlier work, "
                 "raise send_depth, or use send(), which waits."
@@ -275,6 +281,13 @@ cdef class QueuePair:
 
     def _disconnected(self, error):
         self.fail(error, DISCONNECTED)
+
+    def _abort_with(self, error):
+        """Destroy an open QP, but first take what has arrived: some NICs would delete that."""
+        self.fail(error, EXPLAINED)
+        self.sends.cq._drain()
+        self.receives.cq._drain()
+        self._destroy(error)
 
     def _start_closing(self):
         self.is_closing = True

@@ -63,6 +63,10 @@ cdef class Reactor:
             self.tick_is_pending = True
             self.loop.call_soon(self.scheduled_tick)
 
+    cdef inline resume_soon(self, Waiter waiter):
+        self.woken.append(waiter)
+        self.schedule()
+
     def _on_schedule(self):
         self.tick_is_pending = False
         self.tick()

@@ -57,6 +57,9 @@ cdef class RecvQueue:
     cdef post_work(self, Work work):
         cdef abi.ibv_sge sges[MAX_SGES]
         cdef int count = 0
+        if self.qp.cause is not None:
+            work.fail_unposted()
+            return
         for i in range(work.count):
             if work.pieces[i].length:
                 sges[count] = abi.ibv_sge(
@@ -87,6 +90,7 @@ cdef class RecvQueue:
         if self.works is not None:
             work = <Work>self.works[slot]
             work.nbytes, work.imm, work.has_imm = arrival.nbytes, arrival.imm, arrival.has_imm
+            work.is_write = arrival.is_write
             self.taken += 1
             self.retire(slot)
             return

@@ -2,10 +2,14 @@
 
 @cython.final
 cdef class Completion:
-    """The result of `post_send` or `post_recv`: `nbytes`, and `imm`, which is None when absent."""
+    """The result of `post_send` or `post_recv`: `nbytes`, and `imm`, which is None when absent.
+
+    `is_write` says that a write with immediate took the receive, and put nothing in its buffer.
+    """
 
     cdef readonly uint64_t nbytes
     cdef readonly object imm
+    cdef readonly bint is_write
 
     def __repr__(self):
         return f"Completion(nbytes={self.nbytes}, imm={self.imm})"
@@ -15,12 +19,13 @@ cdef class Completion:
 cdef class Message:
     """What `recv_message` returns: `data`, `nbytes`, and `imm`, which is None when absent.
 
-    For a write with immediate, `data` is empty and `nbytes` is the size of the write.
+    For a write with immediate, `is_write` is true, `data` is empty and `nbytes` is its size.
     """
 
     cdef readonly bytes data
     cdef readonly uint64_t nbytes
     cdef readonly object imm
+    cdef readonly bint is_write
 
     def __repr__(self):
         return f"Message(nbytes={self.nbytes}, imm={self.imm})"
@@ -40,19 +45,20 @@ cdef class Pending:
 
     def done(self):
         """Whether the work has ended, well or not."""
-        return self.work.is_done
+        return (<Work?>self.work).is_done
 
     def __await__(self):
         return self._completion().__await__()
 
     async def _completion(self):
-        cdef Work work = self.work
+        cdef Work work = <Work?>self.work
         work.reactor.check()
         await work.watchers.until(self.done)
         work.end()
         cdef Completion completion = Completion.__new__(Completion)
         completion.nbytes = work.nbytes
         completion.imm = work.imm if work.has_imm else None
+        completion.is_write = work.is_write
         return completion
 
 

@@ -69,6 +69,10 @@ cdef class SendQueue:
         return self.retired == self.built and self.backlog.first is None
 
     cdef inline submit(self, Work work):
+        if self.qp.cause is not None:  # a finalizer or an iterator has run since the plan began
+            work.leave_line()
+            work.fail_unposted()
+            return
         if work.line is None:
             if not work.is_claimed:
                 work.claim()
@@ -216,7 +220,7 @@ cdef class SendQueue:
         return False
 
     cdef ring(self):
-        if not self.chain_length:
+        if not self.chain_length or self.qp.port is None:
             return
         cdef abi.ibv_send_wr* last = &self.chain[self.chain_length - 1].wr
         last.next = NULL
@@ -246,7 +250,7 @@ cdef class SendQueue:
         """Rule 4: copy the result out, free the slot, and only then publish."""
         cdef uint64_t slot = self.retired & self.mask
         cdef Work work = <Work>self.works[slot]
-        if work.opcode >= abi.IBV_WR_ATOMIC_CMP_AND_SWP:
+        if work.opcode >= abi.IBV_WR_ATOMIC_CMP_AND_SWP and not work.has_failed:
             work.old_value = (<uint64_t*>work.pieces[0].addr)[0]
         self.works[slot] = None
         self.unstaged = max(self.unstaged, self.staging_ends[slot])
@@ -262,13 +266,11 @@ cdef class SendQueue:
             work = <Work>self.works[self.built & self.mask]
             self.works[self.built & self.mask] = None
             work.outstanding -= 1
-            work.has_failed = True
-            work.settle()
+            work.fail_unposted()
         while self.backlog.first is not None:
             work = <Work>self.backlog.first
             self.backlog.remove(work)
-            work.has_failed = True
-            work.settle()
+            work.fail_unposted()
 
     cdef fail_posted(self):
         while self.retired < self.built:

@@ -61,8 +61,7 @@ cdef class Waiter:
             task, self.task = self.task, None
             self.reactor.loop.unpark(task)
         else:
-            self.reactor.woken.append(self)
-            self.reactor.schedule()
+            self.reactor.resume_soon(self)
 
     cdef resume(self):
         callback, context = self.task, self.context
@@ -111,8 +110,7 @@ cdef class Waiter:
         if self.state != ASLEEP or not self.withdraw():
             return False
         self.cancel_message = msg
-        self.reactor.woken.append(self)
-        self.reactor.schedule()
+        self.reactor.resume_soon(self)
         return True
 
     def result(self):
@@ -135,8 +133,7 @@ cdef class Checkpoint(Waiter):
     cdef bint start(self) except -1:
         if self.reactor.asyncio_loop is None:
             return False
-        self.reactor.woken.append(self)
-        self.reactor.schedule()
+        self.reactor.resume_soon(self)
         return True
 
     cpdef bint withdraw(self) except -1:

@@ -27,7 +27,7 @@ cdef class Work(Waiter):
     cdef int outstanding          # requests in the send queue
     cdef uint64_t nbytes, operand, swap, old_value
     cdef uint32_t imm
-    cdef bint has_imm, is_done, has_failed, is_claimed
+    cdef bint has_imm, is_write, is_done, has_failed, is_claimed
     cdef bint is_zero_copy        # the NIC touches the caller's memory
     cdef bint exposes_memory      # and the caller could change that memory
     cdef bint is_pinning          # it has its place in line, but may not be posted yet
@@ -161,9 +161,13 @@ cdef class Work(Waiter):
         self.qp.sends.submit(self)
         if self.qp.sends.ring_now_or_soon() and self.reactor.may_skip_yield():
             self.qp.sends.cq.poll_once()
-        if self.is_done:
+        if not self.is_done:
+            return True
+        if self.reactor.asyncio_loop is None or self.reactor.may_skip_yield():
             self.reactor.immediate_results += 1
-        return not self.is_done
+            return False
+        self.reactor.resume_soon(self)  # it had nothing to post, and the loop is owed a turn
+        return True
 
     cdef inline settle(self):
         """Rule 4: the result is in place; drop the buffers, and only then tell anyone."""
@@ -180,6 +184,10 @@ cdef class Work(Waiter):
                 self.watchers.wake_all()
             self.wake()
 
+    cdef inline fail_unposted(self):
+        self.has_failed = True
+        self.settle()
+
     cpdef end(self):
         if self.has_failed:
             raise self.qp.failure()
@@ -195,6 +203,8 @@ cdef class Work(Waiter):
         return not (self.outstanding and self.exposes_memory)
 
     cpdef bint withdraw(self) except -1:
+        if self.is_done:
+            return False  # it is on its way to being resumed
         if self.stop_posting():
             self.state = CANCELLED
             self.settle()
@@ -211,8 +221,9 @@ cdef class Work(Waiter):
             self._abandon()
 
     def _abandon(self):
+        self.qp.sends.cq._drain()  # the loop may merely have been busy
         if not self.is_done:
-            self.qp._destroy(ConnectionLostError(
+            self.qp._abort_with(ConnectionLostError(
                 "the QP was aborted, as the only way to take a cancelled operation's memory back "
                 "from the NIC. The peer is slow or gone: connect again, or raise cancel_grace."
             ))

@@ -3,8 +3,9 @@
 import asyncio
 import contextvars
 import socket
+import threading
 from collections.abc import Callable, Coroutine
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, NoReturn
 
 from .interface import AddressInfo, Callback, Cancellable, Sleeper
@@ -58,7 +59,13 @@ class AsyncioLoop:
             self._loop.remove_writer(fd)
 
     def start_thread(self, job: Callback, then: Callback) -> None:
-        self._loop.run_in_executor(None, job).add_done_callback(lambda _: then())
+        def run() -> None:
+            job()
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(then)
+
+        # Not the default executor: the program may have filled that with threads that wait for us.
+        threading.Thread(target=run, name="aiordma").start()
 
     def spawn(self, run: Callable[[], Coroutine[Any, Any, None]], then: Callback) -> Cancellable:
         def finish(task: asyncio.Task[None]) -> None:

@@ -86,7 +86,7 @@ def _copy_of(function: Callable[..., AsyncIterator[Any]]) -> Any:
 # Each plugin runs only its own async fixtures, so there is a pair for each.
 _device_anyio = pytest.fixture(_device_fixture, name="_rdma_device_anyio")
 _pair_anyio = pytest.fixture(_pair_fixture, name="_qp_pair_anyio")
-with suppress(ImportError):
+with suppress(ImportError, TypeError):  # one too old for loop_scope must not stop other tests
     import pytest_asyncio
 
     _device_asyncio = pytest_asyncio.fixture(
@@ -99,6 +99,8 @@ with suppress(ImportError):
 
 def _on_the_tests_loop(request: pytest.FixtureRequest, name: str) -> Any:
     plugin = "anyio" if "anyio_backend" in request.fixturenames else "asyncio"
+    if f"_pair_{plugin}" not in globals():
+        pytest.fail(f"{name} needs an anyio test, or pytest-asyncio 0.24 or later", pytrace=False)
     return request.getfixturevalue(f"_{name}_{plugin}")
 
 

@@ -183,6 +183,7 @@ async def test_by_hand_with_posted_receives(rdma_device):
         done = await first
         assert (done.nbytes, done.imm, region.view[:3]) == (3, 1, b"one")
         assert ((await second).imm, region.view[100:102], plain) == (None, b"sc", b"atter")
+        assert not done.is_write
         await a.send(b"back")
         assert await b.recv() == b"back"
         with pytest.raises(ValueError, match="post_recv"):

@@ -49,6 +49,7 @@ async def test_any_buffer_can_be_sent(qp_pair, local):
         (bytearray(b"abc"), b"abc"),
         (memoryview(b"abcdef")[::2], b"ace"),
         (array.array("H", [0x4141]), b"AA"),
+        (np.ones(1, [("OK", "u1")]), b"\1"),
         (matrix, matrix.tobytes()),
         (matrix.T, matrix.T.tobytes()),
         (np.empty((0, 3)), b""),
@@ -71,7 +72,7 @@ async def test_immediates(qp_pair, target):
     with pytest.raises(aiordma.RdmaError, match="recv_message"):
         await b.recv()
     message = await b.recv_message()
-    assert (message.data, message.nbytes, message.imm) == (b"", 7, 7)
+    assert (message.data, message.nbytes, message.imm, message.is_write) == (b"", 7, 7, True)
     assert target.view[:7] == b"written"
 
 
@@ -164,6 +165,7 @@ async def test_wrong_arguments_post_nothing(qp_pair, local, target):
     for error, text, call in [
         (TypeError, "bytes-like", partial(a.send, "text")),
         (TypeError, "pointers", partial(a.send, np.array([None]))),
+        (TypeError, "pointers", partial(a.read, np.zeros(1, [("o", "O")]), remote[:8])),
         (ValueError, "imm", partial(a.send, b"", imm=2**32)),
         (ValueError, "imm", partial(a.send, b"", imm=-1)),
         (ValueError, "4 bytes and the remote side 5", partial(a.write, local[:4], remote[:5])),

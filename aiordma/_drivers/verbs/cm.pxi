@@ -157,7 +157,7 @@ cdef class CmId:
             attr.ah_attr.grh.traffic_class = (
                 transport.traffic_class or attr.ah_attr.grh.traffic_class
             )
-            qp.move(state, &attr, mask)
+            qp.modify(&attr, mask)  # on iWARP the mask leaves the last step to the kernel
 
     def establish(self):
         check(rdma.establish(self.live()), "rdma_establish")

@@ -98,10 +98,13 @@ cdef class Qp(QpPort):
         )
 
     cdef move(self, int state, abi.ibv_qp_attr* attr, int mask):
+        attr.qp_state = state
+        self.modify(attr, mask | abi.IBV_QP_STATE)
+
+    cdef modify(self, abi.ibv_qp_attr* attr, int mask):
         if self.qp == NULL or is_gone(self.guard):
             raise failure(EBADF, "ibv_modify_qp")
-        attr.qp_state = state
-        check(ibv.modify_qp(self.qp, attr, mask | abi.IBV_QP_STATE), "ibv_modify_qp")
+        check(ibv.modify_qp(self.qp, attr, mask), "ibv_modify_qp")
 
     # How far a failed chain got does not matter: the engine keeps every buffer and fails the QP.
 
