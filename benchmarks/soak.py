@@ -29,6 +29,7 @@ HANG_SECONDS = 120
 SAMPLES = 20  # at least, and one every SAMPLE_SECONDS
 SAMPLE_SECONDS = 30
 # What may come and go without being a leak. The allocator keeps some of what is freed.
+WARM_SECONDS = 30  # in a shorter run, the allocator is still filling its pools
 SLACK = {"rss_kib": 8192, "python_blocks": 3000, "fds": 0, "tasks": 0, "rdma_resources": 0}
 
 
@@ -67,6 +68,9 @@ def check_growth(samples: list[Sample]) -> None:
     """The first quarter warms up. A leak lifts even the lowest of the last above all the second."""
     quarter = len(samples) // 4
     for name, slack in SLACK.items():
+        if name in ("rss_kib", "python_blocks") and samples[-1].seconds < WARM_SECONDS:
+            progress(f"too short a run to judge {name}")
+            continue
         early = max(getattr(sample, name) for sample in samples[quarter : 2 * quarter])
         late = min(getattr(sample, name) for sample in samples[-quarter:])
         expect(late <= early + slack, f"{name} grew from {early:,} to {late:,}")

@@ -5,12 +5,10 @@ where the others belong; elsewhere they are left out, and the summary says so.
 """
 
 import os
-from collections import Counter
 
 import pytest
 
 LOOPS = {"asyncio": ("asyncio", {}), "uvloop": ("asyncio", {"use_uvloop": True}), "trio": "trio"}
-LEFT_OUT = pytest.StashKey[Counter]()
 
 
 def pytest_addoption(parser):
@@ -56,22 +54,17 @@ def pytest_collection_modifyitems(config, items):
         "pyverbs": config.getoption("pyverbs"),
         "slow": config.getoption("slow"),
     }
-    config.stash[LEFT_OUT] = counts = Counter()
     kept, left_out = [], []
     for item in items:
-        missing = [mark.name for mark in item.iter_markers() if not available.get(mark.name, True)]
-        counts.update(missing[:1])
-        (left_out if missing else kept).append(item)
+        can_run = all(available.get(mark.name, True) for mark in item.iter_markers())
+        (kept if can_run else left_out).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = sorted(kept, key=lambda item: bool(item.get_closest_marker("last")))
 
 
-def pytest_terminal_summary(terminalreporter, config):
-    counts = config.stash.get(LEFT_OUT, Counter())
+def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"These tests ran on the device {os.environ['AIORDMA_DEVICE']}.")
     if os.environ["AIORDMA_DEVICE"] == "soft":
         terminalreporter.write_line(
-            f"The lab was left out of this run: nothing ran on real verbs, and "
-            f"{counts['verbs'] + counts['two_hosts']} tests that need them did not run. "
-            "`tox -e lab` runs them."
+            "The lab was left out of this run, so nothing ran on real verbs: see `tox -e lab`."
         )
