@@ -11,7 +11,7 @@ import aiordma
 
 pytestmark = pytest.mark.boots_lab
 
-LAB = [sys.executable, "-m", "aiordma", "lab"]
+LAB = [sys.executable, "-P", "-m", "aiordma", "lab"]
 
 # `ping_across ADDRESS [PREFIX]`: rping from here to a server that PREFIX starts.
 PING_ACROSS = """
