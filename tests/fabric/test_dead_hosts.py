@@ -49,9 +49,10 @@ async def test_messages_and_rpc_notice(rdma_device, fate):
 
     async with connected_pair():
         pass
+    await anyio.run_process(["true"])  # the loop opens some fds for its first child
+    before = footprint()
     async with child("lab-peer", *PYTHON, "-c", SERVER) as server:
         rpc_port, port = map(int, (await read_line(server)).split())
-        before = footprint()
         async with (
             aiordma.rpc.connect("lab2", rpc_port, keepalive=3) as client,
             aiordma.messages.connect("lab2", port, keepalive=3) as connection,
@@ -62,4 +63,4 @@ async def test_messages_and_rpc_notice(rdma_device, fate):
             tasks.start_soon(expect_loss, connection.send, bytearray(1 << 20))
             command = ["lab-peer", "sh", "-c", fate.format(await client.call("pid"))]
             await anyio.run_process(command, check=False, stdin=subprocess.DEVNULL)
-        assert footprint() == before
+    assert footprint() == before

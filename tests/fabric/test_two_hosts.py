@@ -15,6 +15,8 @@ from aiordma.testing import connected_pair
 pytestmark = [pytest.mark.anyio, pytest.mark.two_hosts, pytest.mark.one_loop]
 HERE, THERE = (os.environ.get(f"AIORDMA_LAB{part}_ADDRESS") for part in ("", "_PEER"))
 QUICK = {"ack_timeout": 0.1}
+# Soft-RoCE counts each reordering within a message as a retry, and takes 7 as for ever.
+PATIENT = QUICK | {"retries": 7}
 
 
 def here(command):
@@ -36,7 +38,7 @@ def changed(host, change, undo):
 
 @pytest.fixture(scope="module")
 def port():
-    command = ["lab-peer", *PYTHON, PEER, "uvloop", "::", json.dumps(QUICK)]
+    command = ["lab-peer", *PYTHON, PEER, "uvloop", "::", json.dumps(PATIENT)]
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as server:
         try:
             yield int(server.stdout.readline())
@@ -68,7 +70,7 @@ async def test_ipv4_ipv6_and_a_name(port):
 async def test_loss_delay_and_reordering(port):
     netem = "tc qdisc add dev lab0 root netem loss 2% delay 2ms 1ms reorder 5%"
     undo = "tc qdisc del dev lab0 root"
-    async with aiordma.connect(THERE, port, **QUICK) as qp:
+    async with aiordma.connect(THERE, port, **PATIENT) as qp:
         with changed(here, netem, undo), changed(there, netem, undo):
             await use_every_operation(qp)
             async with anyio.create_task_group() as tasks:
