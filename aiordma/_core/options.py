@@ -20,7 +20,8 @@ class QPOptions(TypedDict, total=False):
         recv_depth: Receives posted (32).
         recv_size: The largest message that `recv` takes (4096). None: you call `post_recv`.
         cq: A CQ to share, on the same device. By default the QP has its own.
-        busy_poll: Seconds to go on polling after a completion before sleeping. 0 is off.
+        busy_poll: The longest to go on polling after a completion before sleeping (0.001 seconds).
+            It shrinks by itself under sparse traffic. 0 is off.
         cancel_grace: Seconds that a cancellation or a close waits for the NIC (1).
         ack_timeout: Seconds before a packet is sent again (0.5), rounded up to 4.096 µs * 2**n.
         retries: How often it is sent again, 0 to 7 (6). Soft-RoCE takes 7 as for ever.
@@ -82,7 +83,7 @@ class Settings:
     recv_depth: int = 32
     recv_size: int | None = 4096
     cq: CQ | None = None
-    busy_poll: float = 200e-6
+    busy_poll: float = 0.001
     cancel_grace: float = 1.0
     ack_timeout: float = 0.5
     retries: int = 6

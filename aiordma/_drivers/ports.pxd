@@ -12,6 +12,7 @@ cdef class CqPort:
     cdef public size_t handle
     cdef public int size
     cdef public object owner
+    cdef bint needs_no_loop  # entries appear though the loop does not turn
 
     cdef int c_poll(self, int count, ibv_wc* entries) except? -1
     cdef int c_arm(self) except? -1

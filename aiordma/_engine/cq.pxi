@@ -68,7 +68,8 @@ cdef class CompletionQueue:
     cdef dict qps
     cdef QueuePair recent_qp
     cdef bint is_armed, turn_is_pending, is_dispatching
-    cdef int64_t window, window_ends
+    cdef int64_t window  # the longest that it may be; `renew_window` fits it to the traffic
+    cdef int64_t fitted_window, window_ends, last_entry
     cdef readonly object _cause
     cdef readonly uint64_t events_fetched
     cdef readonly uint64_t events_acked
@@ -133,7 +134,7 @@ cdef class CompletionQueue:
             return 0
         self._completions += count
         if self.window:
-            self.window_ends = monotonic_ns() + self.window
+            self.renew_window()
         errors = None
         self.is_dispatching = True
         for i in range(count):
@@ -147,6 +148,17 @@ cdef class CompletionQueue:
                 raise failure
             logger.error("error while dispatching a completion", exc_info=failure)
         return count
+
+    cdef inline void renew_window(self) noexcept:
+        """Widen it to a gap that it could have bridged; narrow it after one that it could not."""
+        cdef int64_t now = monotonic_ns()
+        cdef int64_t gap = now - self.last_entry
+        if gap > self.window:
+            self.fitted_window //= 2
+        elif gap > self.fitted_window:
+            self.fitted_window = min(2 * gap, self.window)
+        self.last_entry = now
+        self.window_ends = now + self.fitted_window
 
     cdef inline dispatch(self, abi.ibv_wc* entry):
         """Rule 3: the wr_id alone says whose it is."""

@@ -30,6 +30,7 @@ from .._errors import (
 logger = logging.getLogger("aiordma")
 
 include "reactor.pxi"
+include "spin.pxi"
 include "waiters.pxi"
 include "memory.pxi"
 include "pages.pxi"

@@ -25,16 +25,18 @@ cdef class Reactor:
     cdef list active      # CQs that are owed a turn
     cdef list deliveries  # QPs with news for a layer above
     cdef list woken       # waiters whose asyncio tasks are to be resumed
-    cdef Py_ssize_t left_to_resume
+    cdef Py_ssize_t resuming, left_to_resume  # how many of those this tick takes, and has left
+    cdef Spinner spinner
     cdef int immediate_results
     cdef unsigned long thread
-    cdef bint tick_is_pending, ticking
+    cdef bint tick_is_pending, ticking, is_delivering
     cdef readonly bint forked
 
     def __init__(self, loop):
         self.loop = loop
         self.asyncio_loop = loop.asyncio_loop
         self.scheduled_tick = self._on_schedule
+        self.spinner = Spinner(self)
         self.doorbells, self.active, self.deliveries, self.woken = [], [], [], []
 
     def disown(self):
@@ -75,11 +77,13 @@ cdef class Reactor:
         self.ticking = True
         self.thread = PyThread_get_thread_ident()
         self.immediate_results = 0
+        self.spinner.start_turn()
         try:
             self.ring_doorbells()
             self.turn_cqs()
-            while self.deliveries:
-                (<QueuePair>self.deliveries.pop()).deliver()
+            while len(self.active) == 1 and self.spinner.poll(self.active[0]):
+                pass
+            self.deliver()
             self.resume_tasks()
             self.ring_doorbells()
         finally:
@@ -105,14 +109,22 @@ cdef class Reactor:
                 self.active[i] = self.active[-1]
                 self.active.pop()
 
+    cdef deliver(self):
+        self.is_delivering = True
+        try:
+            while self.deliveries:
+                (<QueuePair>self.deliveries.pop()).deliver()
+        finally:
+            self.is_delivering = False
+
     cdef resume_tasks(self):
         """Step the tasks from here, a loop callback, as a future would in one more turn."""
         cdef Py_ssize_t count = len(self.woken)
-        self.left_to_resume = count
+        self.resuming = self.left_to_resume = count
         try:
             while self.left_to_resume:
                 self.left_to_resume -= 1
                 (<Waiter>self.woken[count - 1 - self.left_to_resume]).resume()
         finally:  # a task may raise KeyboardInterrupt or SystemExit through us
             del self.woken[:count - self.left_to_resume]
-            self.left_to_resume = 0
+            self.resuming = self.left_to_resume = 0

@@ -25,7 +25,7 @@ cdef class RecvQueue:
         self.qp, self.cq = qp, cq
         self.depth = capacity.recv_depth
         self.sges = min(capacity.recv_sges, MAX_SGES)
-        self.receivers = WaitQueue(qp.reactor)
+        self.receivers = WaitQueue(qp.reactor, cq)
         if ring is None:
             self.works = [None] * <Py_ssize_t>self.depth
         else:

@@ -42,9 +42,13 @@ cdef class Waiter:
     # Sleeping and waking.
 
     cpdef bint begin(self, task) except -1:
-        if not self.start():
-            self.state = WOKEN
-            return False
+        try:
+            if not self.start():
+                self.state = WOKEN
+                return False
+        except BaseException:  # it polls, and dispatching can be interrupted
+            self.interrupted()
+            raise
         self.state = ASLEEP
         self.task = task
         return True
@@ -148,6 +152,12 @@ cdef class Ticket(Waiter):
 
     cdef bint start(self) except -1:
         self.queue.append(self)
+        if self.queue.source is not None and self.queue.first is self:
+            while self.line is not None and self.reactor.spinner.poll(self.queue.source):
+                self.reactor.deliver()
+            if self.line is None:
+                self.reactor.immediate_results += 1
+                return False
         return True
 
     cpdef interrupted(self):
@@ -166,9 +176,11 @@ cdef class WaitQueue:
 
     cdef Reactor reactor
     cdef Waiter first, last
+    cdef CompletionQueue source  # where its wake-ups come from, if they are worth spinning for
 
-    def __init__(self, Reactor reactor not None):
+    def __init__(self, Reactor reactor not None, CompletionQueue source=None):
         self.reactor = reactor
+        self.source = source
 
     def __bool__(self):
         return self.first is not None

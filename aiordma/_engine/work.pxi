@@ -161,6 +161,8 @@ cdef class Work(Waiter):
         self.qp.sends.submit(self)
         if self.qp.sends.ring_now_or_soon() and self.reactor.may_skip_yield():
             self.qp.sends.cq.poll_once()
+            while not self.is_done and self.reactor.spinner.poll(self.qp.sends.cq):
+                pass
         if not self.is_done:
             return True
         if self.reactor.asyncio_loop is None or self.reactor.may_skip_yield():

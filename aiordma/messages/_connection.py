@@ -9,7 +9,7 @@ from typing import Any, Self
 from .._core.qp import QP
 from .._core.resource import Resource
 from .._drivers.interface import Endpoint
-from .._engine import Pages, RegionSlice, RemoteRegion, byte_view
+from .._engine import Pages, RegionSlice, RemoteRegion, WaitQueue, byte_view
 from .._errors import ClosedError, ConnectionLostError, PeerClosedError, RdmaError
 from .._loops import Cancellable
 from ._keepalive import TICKS_PER_KEEPALIVE, Keepalive, Verdict
@@ -73,7 +73,7 @@ class Connection(Resource):
         self._check_loop = self._runtime.reactor.check
         self._error: RdmaError | None = None
         self._is_closing = False
-        self._arrivals = self._runtime.wait_queue()
+        self._arrivals = WaitQueue(self._runtime.reactor, qp.recv_cq)
         self._changes = self._runtime.wait_queue()  # it has ended, or nothing waits to be sent
         self._protocol = Protocol(
             settings.terms,

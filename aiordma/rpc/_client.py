@@ -178,7 +178,8 @@ class Client(Peer, Resource):
             frame = self._packer.frame(kind | KEYWORDS, call_id, name, (args, dict(kwargs)))
         else:
             frame = self._packer.frame(kind, call_id, name, args)
-        return OpenCall(call_id, WaitQueue(self._runtime.reactor)), frame
+        changes = WaitQueue(self._runtime.reactor, self._connection._qp.recv_cq)
+        return OpenCall(call_id, changes), frame
 
     async def _wait_for_place(self) -> None:
         if self._line:

@@ -45,6 +45,7 @@ cdef class Cq(CqPort):
         self.cq = cq
         self.handle = <size_t>cq
         self.size = cq.cqe
+        self.needs_no_loop = True
         self.channel = channel
         channel.cqs[self.handle] = self
 
