@@ -17,6 +17,7 @@ import array
 import asyncio
 import copy
 import functools
+import itertools
 import logging
 import operator
 import os

@@ -30,7 +30,7 @@ cdef inline Piece* add_slice(Work work, RegionSlice part) except NULL:
     piece.lkey = memory.lkey
     piece.opaque = memory.source is None
     work.is_zero_copy = work.exposes_memory = True
-    work.hold(memory)
+    work.hold_region(memory)
     return piece
 
 
@@ -46,7 +46,7 @@ cdef Piece* add_buffer(Work work, buffer, bint may_stage) except NULL:
             raise ValueError("the buffer is read-only, so nothing can be received or read into it")
         is_frozen = type(buffer.obj) is bytes
         piece = work.add_piece(address_of(buffer), len(buffer))
-    work.hold(buffer)
+    work.hold_buffer(buffer)
     if may_stage and not incoming and piece.length <= work.qp.sends.copy_limit:
         piece.staged = True
     elif piece.length:

@@ -20,7 +20,7 @@ cdef inline int64_t monotonic_ns() noexcept:
 cdef class Reactor:
     cdef readonly object loop
     cdef object asyncio_loop
-    cdef object scheduled_tick
+    cdef object scheduled_tick, loop_getter
     cdef list doorbells   # send queues with requests built but not posted
     cdef list active      # CQs that are owed a turn
     cdef list deliveries  # QPs with news for a layer above
@@ -36,6 +36,7 @@ cdef class Reactor:
         self.loop = loop
         self.asyncio_loop = loop.asyncio_loop
         self.scheduled_tick = self._on_schedule
+        self.loop_getter = itertools.repeat(self.asyncio_loop).__next__
         self.spinner = Spinner(self)
         self.doorbells, self.active, self.deliveries, self.woken = [], [], [], []
 

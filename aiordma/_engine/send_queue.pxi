@@ -69,15 +69,19 @@ cdef class SendQueue:
         return self.retired == self.built and self.backlog.first is None
 
     cdef inline submit(self, Work work):
-        if self.qp.cause is not None:  # a finalizer or an iterator has run since the plan began
+        if not work.is_claimed:
+            work.claim()
+        if self.qp.cause is None and self.backlog.first is None and self.build_all(work):
+            self.finish_posting(work)
+            return
+        if self.qp.cause is not None:  # also if a finalizer or an iterator has closed the QP
             work.leave_line()
             work.fail_unposted()
             return
         if work.line is None:
-            if not work.is_claimed:
-                work.claim()
             self.backlog.append(work)
-        self.fill()
+        else:
+            self.fill()
         if work.line is not None:
             self.slot_waits += 1
 
@@ -91,31 +95,35 @@ cdef class SendQueue:
 
     cdef fill(self):
         cdef Work work
-        cdef int built
         while self.backlog.first is not None:
             work = <Work>self.backlog.first
-            if work.is_pinning:
-                return
-            built = 0
-            while work.next_piece < work.count:
-                if self.chain_length == self.chain_room:
-                    self.ring()
-                    if self.qp.cause is not None:
-                        return
-                if self.built - self.retired == self.depth or not self.build(work):
-                    break
-                built += 1
-            # Signal the end of each work, so that none waits on the fate of a later one.
-            if built and self.chain_length:
-                self.chain[self.chain_length - 1].wr.send_flags |= abi.IBV_SEND_SIGNALED
-            if work.next_piece < work.count:
+            if work.is_pinning or not self.build_all(work):
                 return
             self.backlog.remove(work)
-            self.operations[work.opcode] += 1
-            self.nbytes[work.opcode] += work.nbytes
-            if not work.is_zero_copy:
-                work.release()
-            work.settle()  # only an empty write_many ends here
+            self.finish_posting(work)
+
+    cdef inline bint build_all(self, Work work) except -1:
+        """Make as many of its requests as there is room for. True if that was all."""
+        cdef bint has_built = False
+        while work.next_piece < work.count:
+            if self.chain_length == self.chain_room:
+                self.ring()
+                if self.qp.cause is not None:
+                    return False
+            if self.built - self.retired == self.depth or not self.build(work):
+                break
+            has_built = True
+        # Signal the end of each work, so that none waits on the fate of a later one.
+        if has_built and self.chain_length:
+            self.chain[self.chain_length - 1].wr.send_flags |= abi.IBV_SEND_SIGNALED
+        return work.next_piece == work.count
+
+    cdef inline finish_posting(self, Work work):
+        self.operations[work.opcode] += 1
+        self.nbytes[work.opcode] += work.nbytes
+        if not work.is_zero_copy:
+            work.release()
+        work.settle()  # only an empty write_many ends here
 
     cdef inline bint can_stage(self, uint64_t size) noexcept:
         cdef uint64_t to_end = self.staging_size - self.staged % self.staging_size

@@ -8,6 +8,7 @@ cdef enum WaitState:
     CANCELLED
 
 
+@cython.binding(False)  # plain C methods are the cheapest for a task to call
 cdef class Waiter:
     cdef Reactor reactor
     cdef WaitState state
@@ -103,8 +104,9 @@ cdef class Waiter:
 
     # What an asyncio task asks of the future that it awaits.
 
+    @property
     def get_loop(self):
-        return self.reactor.asyncio_loop
+        return self.reactor.loop_getter  # a method would be bound anew for every wait
 
     def add_done_callback(self, callback, *, context):
         self.task = callback

@@ -32,7 +32,8 @@ cdef class Work(Waiter):
     cdef bint exposes_memory      # and the caller could change that memory
     cdef bint is_pinning          # it has its place in line, but may not be posted yet
     cdef bint was_cut_short
-    cdef object held              # what must outlive the NIC's access: regions and buffers
+    cdef Memory region            # what must outlive the NIC's access: most often one region,
+    cdef object held              # or one buffer
     cdef list also_held
     cdef list unpinned            # (index, buffer) of the pieces that have no lkey yet
     cdef WaitQueue watchers
@@ -67,40 +68,45 @@ cdef class Work(Waiter):
         self.nbytes += length
         return piece
 
-    cdef inline hold(self, thing):
+    cdef inline hold_region(self, Memory memory):
+        if self.region is None:
+            self.region = memory
+        elif self.region is not memory:
+            self.also_hold(memory)
+
+    cdef inline hold_buffer(self, buffer):
         if self.held is None:
-            self.held = thing
-        elif self.held is not thing:
-            if self.also_held is None:
-                self.also_held = [thing]
-            elif self.also_held[-1] is not thing:
-                self.also_held.append(thing)
+            self.held = buffer
+        else:
+            self.also_hold(buffer)
+
+    cdef also_hold(self, thing):
+        if self.also_held is None:
+            self.also_held = [thing]
+        elif self.also_held[-1] is not thing:
+            self.also_held.append(thing)
 
     cdef bint uses(self, Memory memory) except -1:
-        if self.held is memory:
-            return True
-        for thing in self.also_held or ():
-            if thing is memory:
-                return True
-        return False
+        return self.region is memory or any([thing is memory for thing in self.also_held or ()])
 
     cdef inline claim(self):
         """From now on, closing a region waits for this work."""
         self.is_claimed = True
-        if isinstance(self.held, Memory):
-            (<Memory>self.held)._uses += 1
+        if self.region is not None:
+            self.region._uses += 1
         if self.also_held is not None:
             for thing in self.also_held:
                 if isinstance(thing, Memory):
                     (<Memory>thing)._uses += 1
 
     cdef release(self):
-        held, also_held = self.held, self.also_held
-        self.held = self.also_held = self.unpinned = None
+        cdef Memory region = self.region
+        also_held = self.also_held
+        self.region = self.held = self.also_held = self.unpinned = None
         if not self.is_claimed:
             return
-        if isinstance(held, Memory):
-            (<Memory>held).let_go()
+        if region is not None:
+            region.let_go()
         if also_held is not None:
             for thing in also_held:
                 if isinstance(thing, Memory):
@@ -113,9 +119,7 @@ cdef class Work(Waiter):
             return
         memory.is_temporary = True
         memory._uses += 1
-        if self.also_held is None:
-            self.also_held = []
-        self.also_held.append(memory)
+        self.also_hold(memory)
         self.pieces[index].lkey = memory.lkey
 
     cdef inline bint writes_locally(self) noexcept:
