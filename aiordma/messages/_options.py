@@ -9,7 +9,7 @@ from ._wire import RESERVED_SLOTS, SLOT_BYTES, WINDOW, Terms
 
 KEEPALIVE_SECONDS = 60.0
 MAX_SIZE = 16 << 30
-COPY_LIMIT = 16 << 10  # benchmarks/threshold.py measures it
+COPY_LIMIT = 48 << 10  # the largest size at which benchmarks/threshold.py finds copying faster
 
 
 class ConnectionOptions(TypedDict, total=False):

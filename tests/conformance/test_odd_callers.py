@@ -97,6 +97,20 @@ async def test_empty_batches_do_not_starve_the_loop(qp_pair):
     assert scope.cancelled_caught
 
 
+async def test_a_task_whose_answers_come_at_once_does_not_starve_the_loop(rdma_device):
+    async with (
+        connected_pair(device=rdma_device, busy_poll=1000) as (a, b),
+        rdma_device.alloc(8, access=ALL_ACCESS) as region,
+    ):
+        with anyio.move_on_after(0.01) as scope:
+            while True:
+                await a.write(b"spinning", region.remote)
+        with anyio.move_on_after(0.01) as idle:
+            await b.recv()  # and a spin in vain ends long before busy_poll does
+    assert scope.cancelled_caught
+    assert idle.cancelled_caught
+
+
 async def test_memory_by_address_is_writable_unless_said(qp_pair, rdma_device):
     a, _ = qp_pair
     owner = ctypes.create_string_buffer(b"abcdefgh", 8)

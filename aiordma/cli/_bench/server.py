@@ -14,7 +14,13 @@ async def serve(
     """Serve one client."""
     try:
         listener = await aiordma.listen(
-            host, port, device=device, backlog=1, private_data=GREETING, on_request=_screen
+            host,
+            port,
+            device=device,
+            backlog=1,
+            private_data=GREETING,
+            on_request=_screen,
+            recv_depth=256,  # well above what the client has in flight, which would else stall
         )
     except ValueError as error:  # the address is another NIC's
         raise RdmaError(str(error)) from None
