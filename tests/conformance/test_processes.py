@@ -118,6 +118,8 @@ IN_FLIGHT = """
 import asyncio, os, signal, sys
 import aiordma
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
+
 async def main():
     a, b = await aiordma.testing.connected_pair(recv_size=None)
     region = await a.device.alloc(1 << 20)

@@ -18,7 +18,7 @@ CALLS_EACH = 2
 
 async def keep_calling(client, chance, right):
     for _ in range(CALLS_EACH):
-        data = chance.randbytes(chance.choices([8, 3000, 20_000], [40, 1, 1])[0])
+        data = chance.randbytes(chance.choices([8, 3000, 52_000], [40, 1, 1])[0])
         call = asyncio.create_task(client.call("reverse", data, chance.randrange(3)))
         if chance.random() < 0.25:
             for _ in range(chance.randrange(1, 6)):

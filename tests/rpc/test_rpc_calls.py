@@ -97,7 +97,7 @@ async def test_replies_are_matched_by_id(serve):
 
 async def test_more_calls_of_every_size_than_there_are_places(serve):
     async def check(client, number):
-        value = random.Random(number).randbytes([9, 9, 9, 9, 9, 9, 3000, 40_000][number % 8])
+        value = random.Random(number).randbytes([9, 9, 9, 9, 9, 9, 3000, 60_000][number % 8])
         assert await client.call("echo", value) == value
 
     async with serve(echo, max_calls=60) as (client, _), anyio.create_task_group() as tasks:
@@ -143,7 +143,7 @@ async def test_one_sided_transfers_both_ways(serve):
 
 async def test_a_region_slice_arrives_as_bytes(serve):
     async with serve(echo) as (client, _):
-        region = await client.device.alloc(40_000, access=ALL_ACCESS)
+        region = await client.device.alloc(60_000, access=ALL_ACCESS)
         region.view[:3] = b"abc"
         assert await client.call("echo", [region[:3], region]) == [b"abc", bytes(region.view)]
 
@@ -309,8 +309,8 @@ async def test_a_stream(serve):
     async with serve(count) as (client, _):
         assert [n async for n in client.stream("count", 30)] == list(range(30))
         assert [n async for n in await client.stream("count", 0)] == []
-        async with client.stream("count", 3, kwargs={"size": 30_000}) as items:
-            assert [item async for item in items] == [[n, bytes(30_000)] for n in range(3)]
+        async with client.stream("count", 3, kwargs={"size": 60_000}) as items:
+            assert [item async for item in items] == [[n, bytes(60_000)] for n in range(3)]
 
 
 async def test_a_slow_consumer_slows_its_stream_only(serve):

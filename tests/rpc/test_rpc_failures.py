@@ -21,7 +21,7 @@ from aiordma.rpc._options import settings_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("rdma_device")]
 
-LARGE = os.urandom(40_000)
+LARGE = os.urandom(60_000)
 
 STOPPED_SERVER = """
 import asyncio, os, signal, aiordma
@@ -230,8 +230,8 @@ async def test_lacking_locked_memory_fails_one_call_or_one_client(serve, rdma_fa
         return region
 
     async with serve(echo, fetch, max_calls=1) as (client, listener):
-        region = await listener.connections[0].device.alloc(40_000, access=Access.REMOTE_READ)
-        ours = await client.device.alloc(40_000, access=Access.REMOTE_READ)
+        region = await listener.connections[0].device.alloc(60_000, access=Access.REMOTE_READ)
+        ours = await client.device.alloc(60_000, access=Access.REMOTE_READ)
         rdma_faults.limit_locked_memory(0)
         with pytest.raises(rpc.RemoteError, match="no memory"):
             await client.call("echo", ours)

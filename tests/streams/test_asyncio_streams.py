@@ -70,7 +70,7 @@ async def readers_and_writers():
 
 
 async def test_writes_of_every_size_arrive_in_order_and_half_close_works():
-    sizes = (1, 0, 2046, 2047, 20_000, MIB + 1, *[3] * 200)
+    sizes = (1, 0, 2046, 2047, 20_000, 60_000, MIB + 1, *[3] * 200)
     pieces = [random.Random(size).randbytes(size) for size in sizes]
     async with readers_and_writers() as ((reader, writer), (their_reader, their_writer)):
         assert writer.get_extra_info("peername") == their_writer.get_extra_info("sockname")
