@@ -38,7 +38,8 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: []  # the installed package: the compiled classes' docstrings are read from it
+          # A built package: the compiled classes' docstrings are read from it.
+          paths: [!ENV [BUILT_PACKAGE_PATH, .]]
           options:
             inherited_members: true
             show_bases: false

@@ -14,7 +14,13 @@ extensions = [
         include_dirs=["aiordma/_drivers"],
         depends=glob("aiordma/_drivers/*.h"),
         libraries=["dl"],
-        extra_compile_args=["-O3", "-g1", "-fno-plt", "-fno-semantic-interposition", "-Wno-array-bounds"],
+        extra_compile_args=[
+            "-O3",
+            "-g1",
+            "-fno-plt",
+            "-fno-semantic-interposition",
+            "-Wno-array-bounds",
+        ],
     )
     for name in MODULES
 ]
