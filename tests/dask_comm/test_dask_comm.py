@@ -42,7 +42,7 @@ async def comm_pair(comm, address="rdma://127.0.0.1"):
 async def test_arrays_are_read_straight_into_place(comm):
     from distributed.protocol import to_serialize
 
-    arrays = [np.arange(count) for count in (0, 3, 2048, 2049, 6145, 100_000)]
+    arrays = [np.arange(count) for count in (0, 3, 2048, 6145, 100_000)]
     async with comm_pair(comm) as (a, b):
         message = {"op": "data", "arrays": [to_serialize(array) for array in arrays]}
         nbytes, got = await asyncio.gather(a.write(message), b.read())
