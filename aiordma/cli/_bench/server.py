@@ -20,7 +20,7 @@ async def serve(
             backlog=1,
             private_data=GREETING,
             on_request=_screen,
-            recv_depth=256,  # well above what the client has in flight, which would else stall
+            recv_depth=128,  # twice what the client has in flight, which would else stall
         )
     except ValueError as error:  # the address is another NIC's
         raise RdmaError(str(error)) from None
