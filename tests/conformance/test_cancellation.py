@@ -166,7 +166,8 @@ async def test_results_that_are_ready_do_not_starve_the_loop():
             others_ran.set()
 
         tasks.start_soon(other)
-        for _ in range(70):
+        # It yields every 64 results; the first time, to a callback that may be ahead of `other`.
+        for _ in range(2 * 64 + 1):
             await b.recv()
         assert others_ran.is_set()
 
