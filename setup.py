@@ -1,16 +1,23 @@
 """The extensions; all other metadata is in pyproject.toml."""
 
+import os
 from glob import glob
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-MODULES = ["aiordma._drivers.ports", "aiordma._drivers.verbs.binding", "aiordma._engine.engine"]
+# A Python module with a .pxd beside it is compiled with those C types, and runs without them too.
+SOURCES = [
+    "aiordma/_engine/engine.pyx",
+    "aiordma/_drivers/verbs/binding.pyx",
+    "aiordma/_drivers/ports.pyx",
+    "aiordma/messages/_protocol.py",
+]
 
 extensions = [
     Extension(
-        name,
-        [name.replace(".", "/") + ".pyx"],
+        os.path.splitext(source)[0].replace("/", "."),
+        [source],
         include_dirs=["aiordma/_drivers"],
         depends=glob("aiordma/_drivers/*.h"),
         libraries=["dl"],
@@ -22,7 +29,15 @@ extensions = [
             "-Wno-array-bounds",
         ],
     )
-    for name in MODULES
+    for source in SOURCES
 ]
-directives = {"language_level": 3, "cdivision": True, "auto_pickle": False}
-setup(ext_modules=cythonize(extensions, build_dir="build/cython", compiler_directives=directives))
+directives = {
+    "language_level": 3,
+    "cdivision": True,
+    "auto_pickle": False,
+    "annotation_typing": False,
+}
+setup(
+    ext_modules=cythonize(extensions, build_dir="build/cython", compiler_directives=directives),
+    options={"build_ext": {"parallel": True}},
+)

@@ -108,21 +108,8 @@ class Connection(Resource):
         self._check_loop()
         if self._is_closing:
             raise ClosedError("the connection is closed")
-        if self._changes.pace() is not None or not self._try_send(data):
+        if self._changes.pace() is not None or not self._protocol.try_send(data):
             await self._sender.send(data)
-
-    def _try_send(self, data: Any) -> bool:
-        """Send a small message if that needs no wait."""
-        protocol = self._protocol
-        if (
-            type(data) is bytes
-            and len(data) <= self._sender.whole_limit
-            and protocol.credits
-            and not (protocol.wants_room or protocol.is_mute)
-        ):
-            protocol.send_whole(data)
-            return True
-        return False
 
     async def recv(self) -> bytes:
         """The next message. Cancelling loses nothing, also in the middle of a large one.

@@ -78,12 +78,14 @@ class Protocol:
         self.is_mute = False
 
         self.body_bytes = min(theirs.slot_bytes, SLOT_BYTES) - HEADER_BYTES
-        self.credits = theirs.window
+        self.whole_limit = min(self.body_bytes, theirs.max_size)
+        self.credits = self._their_window = theirs.window
         self.offers_out = 0
         self.wants_room = False  # spares `on_room` for each frame while nobody waits
         self._awaits_pong = False
 
         self.inbox: deque[bytes | LongMessage] = deque()
+        self._max_size = ours.max_size
         self._allowance = ours.window  # frames that the peer may still send
         self._owed = 0
         self._half_window = (ours.window + 1) // 2
@@ -95,7 +97,19 @@ class Protocol:
         self.messages_sent = self.bytes_sent = 0
         self.messages_received = self.bytes_received = 0
 
-    # Sending. The caller sees to it that there are credits.
+    # Sending. But for the first, the caller sees to it that there are credits.
+
+    def try_send(self, data: object) -> bool:
+        """Send a small message, if it need not wait and overtakes none."""
+        if (
+            type(data) is bytes
+            and len(data) <= self.whole_limit
+            and self.credits
+            and not (self.wants_room or self.is_mute)
+        ):
+            self.send_whole(data)
+            return True
+        return False
 
     def send_whole(self, data: bytes) -> None:
         owed = self._owed
@@ -155,7 +169,7 @@ class Protocol:
                 raise Violation("sent a frame with no header")
             returned = frame[1]
             self.credits += returned
-            if self.credits > self.theirs.window:
+            if self.credits > self._their_window:
                 raise Violation("returned more credits than it had been paid")
             if frame[0] == WHOLE:
                 data = frame[HEADER_BYTES:]
@@ -163,7 +177,7 @@ class Protocol:
                     not self._allowance
                     or self._missing
                     or self._offers_in
-                    or len(data) > self.ours.max_size
+                    or len(data) > self._max_size
                 ):
                     self._charge()
                     self._check_start(len(data))
@@ -265,9 +279,7 @@ class Protocol:
         data: bytes = self.inbox.popleft()  # type: ignore[assignment]
         self.messages_received += 1
         self.bytes_received += len(data)
-        self._owed += 1
-        if self._owed >= self._half_window:
-            self._send(CREDIT)
+        self._repay()
         return data
 
     def take_bytes(self, message: LongMessage, nbytes: int) -> None:

@@ -24,9 +24,9 @@ class Sender:
         self._connection = connection
         self._protocol = connection._protocol
         self._copy_limit = copy_limit
-        self.whole_limit = min(self._protocol.body_bytes, self._protocol.theirs.max_size)
-        # Each sender sleeps on a queue of its own; only the first may send.
-        self.line: OrderedDict[WaitQueue, None] = OrderedDict()
+        # Each sender sleeps on a queue of its own; only the first may send. Beside a small one
+        # stands its message, so that a batch of credits is spent without waking each in turn.
+        self.line: OrderedDict[WaitQueue, bytes | None] = OrderedDict()
         self.posted: deque[bytes] = deque()
         self.pins: deque[Pin | None] = deque()  # one for each offer not yet released
         self.credit_waits = 0
@@ -44,10 +44,18 @@ class Sender:
                 pin.end()
         while self.posted and protocol.credits and not (self._is_mid_message or protocol.is_mute):
             protocol.send_whole(self.posted.popleft())
+        while self.line:
+            turn = next(iter(self.line))
+            if (whole := self.line[turn]) is None:
+                turn.wake_all()
+                break
+            if not protocol.credits or protocol.is_mute:
+                break
+            del self.line[turn]
+            protocol.send_whole(whole)
+            turn.wake_all()
         protocol.wants_room = bool(self.line or self.posted)
-        if self.line:
-            next(iter(self.line)).wake_all()
-        elif not self.posted:
+        if not protocol.wants_room:
             self._connection._changes.wake_all()
 
     def on_end(self) -> None:
@@ -61,28 +69,46 @@ class Sender:
 
     async def send(self, data: Any) -> None:
         connection, protocol = self._connection, self._protocol
+        is_whole = type(data) is bytes and len(data) <= protocol.whole_limit
+        message = data if is_whole else self._checked(data)
+        turn = connection._runtime.wait_queue()
+        self.line[turn] = None
+        protocol.wants_room = True
+        try:
+            if (checkpoint := turn.pace()) is not None:
+                await checkpoint
+            if isinstance(message, bytes):
+                self.line[turn] = message
+                self.credit_waits += not protocol.credits
+                self.on_room()
+                while turn in self.line:
+                    if connection._error:
+                        raise connection._failure()
+                    await turn.wait()
+            else:
+                while next(iter(self.line)) is not turn and not connection._error:
+                    await turn.wait()
+                await self._send_long(turn, message)
+        finally:
+            if turn in self.line:
+                del self.line[turn]
+                self.on_room()
+
+    def _checked(self, data: Any) -> bytes | list[Source]:
+        """A copy of a message that fits in a frame, or the stretches of a long one."""
+        protocol = self._protocol
         parts = data if isinstance(data, list | tuple) else (data,)
-        sources = [self._source(part) for part in parts]
+        sources = [source for source in map(self._source, parts) if source]
         size = sum(map(len, sources))
         if size > protocol.theirs.max_size:
             raise ValueError(
                 f"a message of {size} bytes is past the peer's max_size of "
                 f"{protocol.theirs.max_size}. Raise that, or send less at a time."
             )
-        turn = connection._runtime.wait_queue()
-        self.line[turn] = None
-        protocol.wants_room = True
-        try:
-            await turn.until(lambda: next(iter(self.line)) is turn or connection._error)
-            views = [source for source in sources if isinstance(source, memoryview)]
-            if size <= protocol.body_bytes and len(views) == len(sources):
-                await self._room(turn, lambda: protocol.credits)
-                protocol.send_whole(b"".join(views))
-            else:
-                await self._send_long(turn, deque(filter(None, sources)), size)
-        finally:
-            del self.line[turn]
-            self.on_room()
+        views = [source for source in sources if isinstance(source, memoryview)]
+        if size <= protocol.body_bytes and len(views) == len(sources):
+            return b"".join(views)
+        return sources
 
     def _source(self, part: object) -> Source:
         if not isinstance(part, RegionSlice):
@@ -116,8 +142,9 @@ class Sender:
             await connection._until_ended()
             raise connection._failure()
 
-    async def _send_long(self, turn: WaitQueue, sources: deque[Source], size: int) -> None:
+    async def _send_long(self, turn: WaitQueue, sources: list[Source]) -> None:
         protocol = self._protocol
+        size = sum(map(len, sources))
         # Whether to copy is decided by a buffer's whole length, and not by what is left of it.
         plan = deque((source, self._is_copied(source)) for source in sources)
         await self._room(turn, protocol.may_send_part)

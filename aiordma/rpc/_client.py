@@ -121,7 +121,7 @@ class Client(Peer, Resource):
             await self._wait_for_place()
         self._calls[call.id] = call
         try:
-            if not self._connection._try_send(frame):
+            if not self._connection._protocol.try_send(frame):
                 await self._connection.send(frame)
             while not call.is_over:
                 await call.changes.wait()

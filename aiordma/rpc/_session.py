@@ -196,7 +196,7 @@ class _Call:
         finally:
             listener._free_handlers += 1
             listener._handler_line.wake_one()
-        if not connection._try_send(frame):
+        if not connection._protocol.try_send(frame):
             self._is_sending = True
             try:
                 try:

@@ -120,7 +120,7 @@ class Transport(_FlowControl):
         data = b"".join(parts)  # the caller may change its buffers at once; lone bytes are kept
         if not data or self._is_closing or self._write_error:
             return
-        if self._is_sending or not self._connection._try_send(data):
+        if self._is_sending or not self._connection._protocol.try_send(data):
             self._unsent.append(data)
             self._unsent_bytes += len(data)
             self._start_sending()

@@ -1,0 +1,32 @@
+# C types for _protocol.py, which every message passes through twice.
+
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+
+cdef int HEADER_BYTES, WHOLE
+cdef list _WHOLE_HEADERS
+
+
+@cython.final
+cdef class Protocol:
+    cdef readonly object ours, theirs, inbox
+    cdef public object on_arrival
+    cdef object _emit, _on_room, _on_end, _on_audit, _newest, _missing
+    cdef readonly bint has_ended, _awaits_pong
+    cdef public bint is_mute, wants_room
+    cdef readonly Py_ssize_t body_bytes, whole_limit
+    cdef readonly int64_t credits, offers_out, _offers_in, _owed
+    cdef int64_t _max_size, _their_window, _half_window, _allowance
+    cdef uint64_t _next_audit
+    cdef readonly uint64_t frames_sent, messages_received, bytes_received
+    cdef public uint64_t messages_sent, bytes_sent
+
+    cpdef bint try_send(self, data) except -1
+    cpdef send_whole(self, bytes data)
+
+    @cython.locals(returned=int64_t, data=bytes)
+    cpdef receive(self, bytes frame)
+
+    @cython.locals(data=bytes)
+    cpdef bytes take_whole(self)
+    cdef _repay(self)
