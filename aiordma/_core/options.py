@@ -70,7 +70,7 @@ def byte_count(name: str, value: int | str, lowest: int = 0, highest: int = (1 <
 
 
 def duration(name: str, value: Any, longest: float = 1e9) -> float:
-    if not isinstance(value, int | float):
+    if not isinstance(value, int | float) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
     if not 0 <= value <= longest:
         raise ValueError(f"{name} must be from 0 to {longest:g} seconds, not {value}")

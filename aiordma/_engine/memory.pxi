@@ -189,6 +189,13 @@ cdef class Memory(RegionSlice):
     def _refuse_work(self):
         self.is_open = False
 
+    def _lend(self):
+        """A peer is to read it: closing waits for `_take_back`, as it does for work."""
+        self._uses += 1
+
+    def _take_back(self):
+        self.let_go()
+
     cdef inline check_open(self):
         if not self.is_open or (self.guard != NULL and self.guard[0] == NULL):
             raise ClosedError("the region is closed. Keep it open for as long as work uses it.")

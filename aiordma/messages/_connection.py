@@ -93,13 +93,18 @@ class Connection(Resource):
         qp._parts.insert(0, self)  # so that closing its device closes it
         qp._deliver_to(self._protocol.receive, self._on_qp_end)
 
+    @property
+    def connected(self) -> bool:
+        """False once either end has closed it, or it is known to be lost."""
+        return self._error is None
+
     async def send(self, data: Any) -> None:
         """Send one message: a buffer, a region slice, or a list of them, joined.
 
         On return the buffers are yours again. A small message is then on its way; one with a buffer
         above `copy_limit` has been taken by the peer's `recv`. If cancelled, the message goes whole
-        or not at all; taking a large one back waits for the peer, and after `cancel_grace` aborts
-        the connection.
+        or not at all; taking back a large buffer that is not `bytes` waits for the peer, and after
+        `cancel_grace` aborts the connection.
 
         Raises:
             ValueError: It is larger than the peer's `max_size`.
@@ -205,7 +210,7 @@ class Connection(Resource):
     def stats(self) -> ConnectionStats:
         """The counters, which are always on."""
         protocol, qp = self._protocol, self._qp.stats()
-        offered = sum(len(pin.region) for pin in self._sender.pins if pin)
+        offered = sum(offer.pinned_bytes for offer in self._sender.offers)
         pinned = qp.pinned_bytes + offered + self._receiver.pinned_bytes
         return ConnectionStats(
             messages_sent=protocol.messages_sent,
@@ -331,12 +336,15 @@ class Connection(Resource):
         self._qp._start_closing()
         await self._qp._progress.until(self._qp._has_sent_all, seconds=seconds)
 
+    def _has_sent_all(self) -> bool:
+        return not (self._sender.line or self._sender.posted)
+
+    async def _until_sent(self) -> None:
+        await self._changes.until(lambda: self._error or self._has_sent_all(), seconds=self._grace)
+
     async def _wind_down(self) -> None:
         self._is_closing = True
-        sender = self._sender
-        await self._changes.until(
-            lambda: self._error or not (sender.line or sender.posted), seconds=self._grace
-        )
+        await self._until_sent()
         self._protocol.send_close()
         await self._flush(min(self._keepalive_seconds or FLUSH_SECONDS, FLUSH_SECONDS))
 

@@ -1,5 +1,6 @@
 """The sending half of a connection: the line of senders, and long messages."""
 
+import functools
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .._drivers.interface import Access
 from .._engine import RegionSlice, WaitQueue, byte_view
 from .._errors import RdmaError
-from ._memory import Pin
+from ._offers import LentOffer, Offer, PinnedOffer, offer_budget
 from ._wire import SIZE
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ OFFERS_AHEAD = 2  # the peer reads one while the next is pinned
 
 # A stretch of a message: memory that the CPU can read, or a slice that the peer can.
 Source = memoryview | RegionSlice
+# What is left to send of a long message, and whether each stretch is copied.
+Plan = deque[tuple[Source, bool]]
 
 
 class Sender:
@@ -28,7 +31,7 @@ class Sender:
         # stands its message, so that a batch of credits is spent without waking each in turn.
         self.line: OrderedDict[WaitQueue, bytes | None] = OrderedDict()
         self.posted: deque[bytes] = deque()
-        self.pins: deque[Pin | None] = deque()  # one for each offer not yet released
+        self.offers: deque[Offer] = deque()
         self.credit_waits = 0
         self._is_mid_message = False
 
@@ -39,31 +42,31 @@ class Sender:
 
     def on_room(self) -> None:
         protocol = self._protocol
-        while len(self.pins) > protocol.offers_out:
-            if pin := self.pins.popleft():
-                pin.end()
-        while self.posted and protocol.credits and not (self._is_mid_message or protocol.is_mute):
+        while len(self.offers) > protocol.offers_out:
+            self.offers.popleft().end()
+        # The offers of a withdrawn message can outlast its sender.
+        may_start = not (self._is_mid_message or self.offers or protocol.is_mute)
+        while self.posted and may_start and protocol.credits:
             protocol.send_whole(self.posted.popleft())
         while self.line:
             turn = next(iter(self.line))
             if (whole := self.line[turn]) is None:
                 turn.wake_all()
                 break
-            if not protocol.credits or protocol.is_mute:
+            if not (may_start and protocol.credits):
                 break
             del self.line[turn]
             protocol.send_whole(whole)
             turn.wake_all()
-        protocol.wants_room = bool(self.line or self.posted)
-        if not protocol.wants_room:
+        protocol.wants_room = bool(self.line or self.posted or self.offers)
+        if not (self.line or self.posted):
             self._connection._changes.wake_all()
 
     def on_end(self) -> None:
         """The QP is gone, so the peer can read nothing any more."""
         self.posted.clear()
-        while self.pins:
-            if pin := self.pins.popleft():
-                pin.end()
+        while self.offers:
+            self.offers.popleft().end()
         for turn in self.line:
             turn.wake_all()
 
@@ -86,21 +89,23 @@ class Sender:
                         raise connection._failure()
                     await turn.wait()
             else:
-                while next(iter(self.line)) is not turn and not connection._error:
+                while (self.offers or next(iter(self.line)) is not turn) and not connection._error:
                     await turn.wait()
                 await self._send_long(turn, message)
         finally:
+            if not isinstance(message, bytes):
+                message.clear()  # or a traceback would keep the caller's buffers exported
             if turn in self.line:
                 del self.line[turn]
                 self.on_room()
 
-    def _checked(self, data: Any) -> bytes | list[Source]:
-        """A copy of a message that fits in a frame, or the stretches of a long one."""
+    def _checked(self, data: Any) -> bytes | Plan:
+        """A copy of a message that fits in a frame, or the plan for a long one."""
         protocol = self._protocol
-        parts = data if isinstance(data, list | tuple) else (data,)
-        sources = [source for source in map(self._source, parts) if source]
+        sources = list(map(self._source, data if isinstance(data, list | tuple) else (data,)))
         size = sum(map(len, sources))
         if size > protocol.theirs.max_size:
+            del sources
             raise ValueError(
                 f"a message of {size} bytes is past the peer's max_size of "
                 f"{protocol.theirs.max_size}. Raise that, or send less at a time."
@@ -108,7 +113,8 @@ class Sender:
         views = [source for source in sources if isinstance(source, memoryview)]
         if size <= protocol.body_bytes and len(views) == len(sources):
             return b"".join(views)
-        return sources
+        # Whether to copy is decided by a buffer's whole length, and not by what is left of it.
+        return deque((source, self._is_copied(source)) for source in sources if source)
 
     def _source(self, part: object) -> Source:
         if not isinstance(part, RegionSlice):
@@ -142,11 +148,9 @@ class Sender:
             await connection._until_ended()
             raise connection._failure()
 
-    async def _send_long(self, turn: WaitQueue, sources: list[Source]) -> None:
+    async def _send_long(self, turn: WaitQueue, plan: Plan) -> None:
         protocol = self._protocol
-        size = sum(map(len, sources))
-        # Whether to copy is decided by a buffer's whole length, and not by what is left of it.
-        plan = deque((source, self._is_copied(source)) for source in sources)
+        size = sum(len(source) for source, _ in plan)
         await self._room(turn, protocol.may_send_part)
         protocol.send_begin(size, _gather(plan, min(protocol.body_bytes - SIZE.size, size - 1)))
         self._is_mid_message = True
@@ -176,30 +180,35 @@ class Sender:
     def _is_copied(self, source: Source) -> bool:
         return isinstance(source, memoryview) and len(source) <= self._copy_limit
 
-    def _offer(self, plan: deque[tuple[Source, bool]]) -> None:
+    @functools.cached_property
+    def _offer_budget(self) -> int | None:
+        return offer_budget(self._connection.device)
+
+    def _offer(self, plan: Plan) -> None:
         source, _ = plan[0]
-        pin = None
+        offer: Offer
         if isinstance(source, RegionSlice):
-            remote = source.remote
+            offer = LentOffer(source)
         else:
-            piece = source[: self._connection._piece_bytes].toreadonly()
+            device, nbytes = self._connection.device, self._connection._piece_bytes
             try:
-                pin = Pin(self._connection.device, piece, Access.REMOTE_READ)
+                offer = PinnedOffer(device, source[:nbytes].toreadonly(), self._offer_budget)
             except RdmaError:  # no locked memory is left, or it is of a kind that cannot be pinned
-                _advance(plan, self._connection._piece_bytes)
-                plan.appendleft((source[: self._connection._piece_bytes], True))
+                _advance(plan, nbytes)
+                plan.appendleft((source[:nbytes], True))
                 return
-            remote = pin.region.remote
-        _advance(plan, len(remote))
-        self.pins.append(pin)
-        self._protocol.send_offer(remote)
+        _advance(plan, len(offer.remote))
+        self.offers.append(offer)
+        self._protocol.send_offer(offer.remote)
 
     async def _withdraw(self, turn: WaitQueue) -> None:
-        """Call the message off, and take the memory back before anyone goes on."""
+        """Call the message off, and take back what its sender could change."""
         connection, protocol = self._connection, self._protocol
         if connection._error:
             return
         protocol.send_withdraw()
+        if not any(offer.is_mutable for offer in self.offers):
+            return
         try:
             await turn.until(
                 lambda: not protocol.offers_out or connection._error,
@@ -214,13 +223,13 @@ class Sender:
                 )
 
 
-def _advance(plan: deque[tuple[Source, bool]], nbytes: int) -> None:
+def _advance(plan: Plan, nbytes: int) -> None:
     source, is_copied = plan.popleft()
     if nbytes < len(source):
         plan.appendleft((source[nbytes:], is_copied))
 
 
-def _gather(plan: deque[tuple[Source, bool]], room: int) -> bytes:
+def _gather(plan: Plan, room: int) -> bytes:
     """Take up to `room` bytes from the front, as far as they are to be copied."""
     chunks = []
     while room and plan and plan[0][1]:

@@ -34,12 +34,33 @@ def take_apart(array: Any) -> tuple[object, memoryview]:
     dtype = array.dtype
     if dtype.hasobject:
         raise TypeError("an array of Python objects holds pointers, not data; send a list")
-    description = dtype.str if dtype.names is None else dtype.descr
-    if descr_to_dtype(description) != dtype:
+    try:
+        description = dtype.str if dtype.names is None else dtype.descr
+        is_described = descr_to_dtype(description) == dtype
+    except ValueError:  # its fields overlap, are out of order or have metadata
+        is_described = False
+    if not is_described:
         raise TypeError(f"the dtype {dtype} cannot be sent; send a view of it as a standard one")
     if not array.nbytes:
         return description, memoryview(b"")
+    if _has_gaps(description):  # in `records[["id"]]` they hold the other fields
+        cleared = numpy.zeros(array.shape, dtype)
+        _copy_fields(array, cleared)
+        array = cleared
     return description, memoryview(numpy.ascontiguousarray(array).reshape(-1).view("u1").data)
+
+
+def _has_gaps(description: Any) -> bool:
+    return isinstance(description, list) and any(
+        name == "" or _has_gaps(kind) for name, kind, *_ in description
+    )
+
+
+def _copy_fields(source: Any, target: Any) -> None:
+    if source.dtype.names is None:
+        target[...] = source
+    for name in source.dtype.names or ():
+        _copy_fields(source[name], target[name])
 
 
 def put_together(description: Any, shape: list[int], data: memoryview) -> object:
@@ -75,9 +96,17 @@ def check_dtype(kind: object, array: Any) -> None:
         for scalar in typing.get_args(dtype):
             choices = [typing.get_origin(one) or one for one in _members(scalar)]
             is_checkable = all(isinstance(one, type) and one is not Any for one in choices)
-            if is_checkable and not issubclass(array.dtype.type, tuple(choices)):
+            if is_checkable and not any(_fits(array.dtype, one) for one in choices):
                 wanted = " or ".join(one.__name__ for one in choices)
                 raise TypeError(f"Expected an array of `{wanted}`, got `{array.dtype.name}`")
+
+
+def _fits(dtype: Any, scalar: type) -> bool:
+    """Two C types of one size, such as `long` and `long long`, are one on the wire."""
+    import numpy
+
+    is_concrete = scalar in numpy.sctypeDict.values()
+    return issubclass(dtype.type, scalar) or (is_concrete and dtype == scalar)
 
 
 def _members(kind: Any) -> tuple[Any, ...]:

@@ -48,8 +48,9 @@ class OpenCall:
     result: tuple[bytes, Attachments] | None = None
     items: deque[tuple[bytes, Attachments]] | None = None  # only a stream has them
     window = STREAM_WINDOW
-    error: RdmaError | None = None
+    error: Exception | None = None
     is_over = False  # for its caller, who may have given up before the server knows
+    is_being_sent = False
 
     def __init__(self, call_id: int, changes: WaitQueue) -> None:
         self.id = call_id
@@ -75,6 +76,8 @@ class Client(Peer, Resource):
         self._calls: dict[int, OpenCall] = {}
         self._last_id = 0
         self._line = self._runtime.wait_queue()  # callers beyond the server's `max_calls`
+        self._streams: set[int] = set()
+        self._stream_line = self._runtime.wait_queue()
         self._always_yields = self._runtime.loop.asyncio_loop is None
         self._error: RdmaError | None = None
         self._channel = Channel(connection, self, max_calls=0)  # until the server's welcome
@@ -104,7 +107,8 @@ class Client(Peer, Resource):
         Raises:
             RemoteError: The handler raised, or the server refused the call.
             TimeoutError: The timeout passed.
-            PeerClosedError, ConnectionLostError, ClosedError: The connection has ended.
+            PeerClosedError: The server has stopped in good order, and the call did not run.
+            ConnectionLostError, ClosedError: The connection has ended. The call may have run.
             RdmaError: The result is not a `returns`, or there is no memory for it.
             TypeError, ValueError: An argument cannot be sent, or they are past `max_size`.
         """
@@ -117,12 +121,12 @@ class Client(Peer, Resource):
                 raise TimeoutError(f"{method}() gave no result in {timeout:g} seconds") from None
         unpacker = UNTYPED if returns is Any else unpacker_for(returns)
         call, frame = self._prepare(CALL, method, args, kwargs)
-        if self._always_yields or len(self._calls) >= self._channel.max_calls or self._line:
-            await self._wait_for_place()
-        self._calls[call.id] = call
+        must_wait = self._always_yields or len(self._calls) >= self._channel.max_calls or self._line
         try:
-            if not self._connection._protocol.try_send(frame):
-                await self._connection.send(frame)
+            if not must_wait and self._connection._protocol.try_send(frame):
+                self._calls[call.id] = call
+            else:
+                await self._send_in_turn(call, frame)
             while not call.is_over:
                 await call.changes.wait()
         except BaseException:
@@ -181,6 +185,40 @@ class Client(Peer, Resource):
         changes = WaitQueue(self._runtime.reactor, self._connection._qp.recv_cq)
         return OpenCall(call_id, changes), frame
 
+    async def _send_in_turn(self, call: OpenCall, frame: Frame) -> None:
+        call.is_being_sent = True
+        try:
+            if call.items is not None:
+                await self._stream_line.until(self._has_room_for_stream)
+                self._streams.add(call.id)
+            await self._wait_for_place()
+            self._calls[call.id] = call
+            await self._connection.send(frame)
+        finally:
+            call.is_being_sent = False
+            if isinstance(frame, list):
+                frame.clear()  # or a traceback would keep the caller's buffers exported
+            if call.id not in self._calls:
+                self._free_stream_place(call)
+            elif call.is_over:
+                self._post_cancel(call)
+
+    def _has_room_for_stream(self) -> bool:
+        """Streams leave some places free, as their readers may make calls before they go on."""
+        most = max(1, self._channel.max_calls * 3 // 4)
+        return len(self._streams) < most or self._error is not None
+
+    def _free_stream_place(self, call: OpenCall) -> None:
+        if call.id in self._streams:
+            self._streams.remove(call.id)
+            self._stream_line.wake_one()
+
+    def _free_place(self, call: OpenCall) -> None:
+        del self._calls[call.id]
+        self._line.wake_one()
+        if call.items is not None:
+            self._free_stream_place(call)
+
     async def _wait_for_place(self) -> None:
         if self._line:
             await self._line.wait()
@@ -191,13 +229,17 @@ class Client(Peer, Resource):
                 raise copy.copy(self._error)
             await self._line.wait()
 
-    def _give_up(self, call: OpenCall, error: RdmaError | None = None) -> None:
+    def _give_up(self, call: OpenCall, error: Exception | None = None) -> None:
         """The call keeps its place until the server answers, so that the server's bound holds."""
         if not call.is_over:
             call.is_over, call.error = True, error
             call.changes.wake_all()
-            if call.id in self._calls and not self._runtime.reactor.forked:
-                self._channel.post(HEADER.pack(CANCEL, call.id))
+            if call.id in self._calls and not call.is_being_sent:  # it would overtake the request
+                self._post_cancel(call)
+
+    def _post_cancel(self, call: OpenCall) -> None:
+        if not self._runtime.reactor.forked:
+            self._channel.post(HEADER.pack(CANCEL, call.id))
 
     def _unusable(self, method: str, error: Malformed) -> RdmaError:
         return RdmaError(f"the result of {method}() is malformed or of the wrong type: {error!r}")
@@ -210,8 +252,7 @@ class Client(Peer, Resource):
             if kind != ERROR and (kind == END) == (call.items is None):
                 raise Violation("answered a call as a stream, or a stream as a call")
             error = parse_error(body) if kind == ERROR else None
-            del self._calls[call_id]
-            self._line.wake_one()
+            self._free_place(call)
             if not call.is_over:
                 call.is_over, call.error = True, error
                 if kind == RESULT:
@@ -233,8 +274,7 @@ class Client(Peer, Resource):
     def _on_unreadable(self, kind: int, call_id: int, error: RdmaError) -> None:
         if call := self._calls.get(call_id):
             if kind != ITEM:
-                del self._calls[call_id]
-                self._line.wake_one()
+                self._free_place(call)
             self._give_up(call, error)
 
     def _fail_calls(self, error: RdmaError) -> None:
@@ -244,6 +284,7 @@ class Client(Peer, Resource):
         for call in calls.values():
             self._give_up(call, error)
         self._line.wake_all()
+        self._stream_line.wake_all()
 
     def _on_end(self) -> None:
         self._fail_calls(self._connection._failure())

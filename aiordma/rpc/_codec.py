@@ -54,6 +54,7 @@ class Packer:
             raise ValueError(f"the value cannot be sent: {error}") from None
         finally:
             self._attachments.clear()
+            del value  # or a traceback would keep the caller's buffers exported
 
     def _detach(self, value: Any) -> object:
         """The value with a reference in place of each large buffer."""
@@ -154,9 +155,7 @@ class Unpacker:
         if self._kind is Any:
             return value
         try:
-            return msgspec.convert(
-                value, self._kind, dec_hook=_check_other, builtin_types=(bytes, bytearray)
-            )
+            return msgspec.convert(value, self._kind, dec_hook=_check_other, builtin_types=_BUFFERS)
         except Exception as error:
             raise _malformed(error) from None
 
@@ -164,6 +163,11 @@ class Unpacker:
 def _check_receivable(info: object, seen: set[int]) -> None:
     if id(info) in seen:  # a type may contain itself
         return
+    # These two cannot pass through plain values, as keywords and attachments must.
+    if isinstance(info, msgspec.inspect.RawType):
+        raise TypeError("a Raw cannot be received; send bytes")
+    if isinstance(info, msgspec.inspect.DictType) and _is_map(info.key_type):
+        raise TypeError("a dict whose keys have fields cannot be received; send a list of pairs")
     if isinstance(info, msgspec.inspect.CustomType):
         if info.cls not in (RemoteRegion, object) and not _arrays.is_array_type(info.cls):
             raise TypeError(f"a {info.cls.__name__} cannot be received")
@@ -171,6 +175,12 @@ def _check_receivable(info: object, seen: set[int]) -> None:
         seen.add(id(info))
         for member in info if isinstance(info, tuple) else msgspec.structs.astuple(info):
             _check_receivable(member, seen)
+
+
+def _is_map(info: msgspec.inspect.Type) -> bool:
+    if isinstance(info, msgspec.inspect.StructType):
+        return not info.array_like
+    return isinstance(info, msgspec.inspect.DataclassType)
 
 
 unpacker_for = functools.lru_cache(maxsize=256)(Unpacker)

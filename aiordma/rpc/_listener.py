@@ -9,11 +9,9 @@ from .._core.options import duration
 from .._core.resource import Resource
 from ..messages._listen import Listener as MessageListener
 from ._methods import Method
-from ._session import Connection
+from ._session import UNWIND_SECONDS, Connection
 
 logger = logging.getLogger("aiordma")
-
-UNWIND_SECONDS = 5.0  # for a cancelled handler's clean-up
 
 
 class Listener(Resource):
@@ -62,7 +60,8 @@ class Listener(Resource):
     async def aclose(self, *, grace: float | None = None) -> None:
         """Stop: refuse new calls, let running ones finish for `grace` seconds, cancel the rest.
 
-        `grace` defaults to the one given to `listen`. Repeatable; if cancelled, it aborts.
+        `grace` defaults to the one given to `listen`. Repeatable; if cancelled, it aborts. It waits
+        for every handler, so one that wants to stop the server must leave that to another task.
         """
         if grace is not None:
             self._grace = duration("grace", grace)
@@ -107,6 +106,10 @@ class Listener(Resource):
         while self._free_handlers <= 0:
             await self._handler_line.wait()
 
+    def _free_handler(self) -> None:
+        self._free_handlers += 1
+        self._handler_line.wake_one()
+
     def _is_idle(self) -> bool:
         return not any(connection._tasks for connection in self._connections)
 
@@ -119,7 +122,7 @@ class Listener(Resource):
             if not await self._changes.until(self._is_idle, seconds=UNWIND_SECONDS):
                 logger.warning("%r is closing with handlers that ignore cancellation", self)
         for connection in self.connections:  # side by side, so that the wait is one, not many
-            self._runtime.loop.spawn(connection._connection.aclose, self._changes.wake_all)
+            self._runtime.loop.spawn(connection._dismiss, self._changes.wake_all)
         await self._changes.until(lambda: not self.connections)
 
     def _release(self) -> None:

@@ -1,8 +1,10 @@
 """A handler, and checking a call's arguments against its signature."""
 
+import functools
 import inspect
+import sys
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ._codec import UNTYPED, Malformed, Unpacker
@@ -21,7 +23,10 @@ class Method:
         self.is_stream = inspect.isasyncgenfunction(handler)
         if not (self.is_stream or inspect.iscoroutinefunction(handler)):
             raise TypeError(f"the handler of {name!r} must be an `async def`")
-        self._signature = inspect.signature(handler)
+        # What a partial has bound is the server's choice, and no default for callers to override.
+        self._bound = set(handler.keywords if isinstance(handler, functools.partial) else ())
+        parameters = _parameters_of(handler)
+        self._signature = inspect.Signature([p for p in parameters if p.name not in self._bound])
         kinds: dict[str, Any] = {}
         self._unpackers: dict[str, Unpacker] = {}
         for parameter in self._signature.parameters.values():
@@ -59,6 +64,8 @@ class Method:
         try:
             value = UNTYPED.unpack(body, attachments)
             args, kwargs = _WITH_KEYWORDS.convert(value if has_keywords else (value, {}))
+            if taken := self._bound.intersection(kwargs):
+                raise TypeError(f"got an unexpected keyword argument {taken.pop()!r}")
             bound = self._signature.bind(*args, **kwargs)
         except (Malformed, TypeError) as error:
             raise Refusal(INVALID_CALL, f"{self.name}(): {error}") from None
@@ -76,6 +83,14 @@ class Method:
         if parameter.kind is parameter.VAR_KEYWORD:
             return {key: convert(one) for key, one in value.items()}
         return convert(value)
+
+
+def _parameters_of(handler: Callable[..., Any]) -> Iterable[inspect.Parameter]:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(handler, annotation_format=Format.FORWARDREF).parameters.values()
+    return inspect.signature(handler).parameters.values()
 
 
 def _annotation_of(parameter: inspect.Parameter, handler: Callable[..., Any]) -> Any:

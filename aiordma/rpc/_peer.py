@@ -19,6 +19,11 @@ class Peer:
         self._connection = connection
         self._clean_ups: list[Callable[[], object]] | None = []
 
+    @property
+    def connected(self) -> bool:
+        """False once either end has closed the connection, or it is known to be lost."""
+        return self._connection.connected
+
     async def read(self, local: Any, remote: RemoteRegion) -> None:
         """As `QP.read`. A failure ends the connection."""
         await self._connection.read(local, remote)

@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("aiordma")
 
+UNWIND_SECONDS = 5.0  # for a cancelled handler's clean-up
+
 _REQUESTS = frozenset({CALL, STREAM, CALL | KEYWORDS, STREAM | KEYWORDS})
 _current: contextvars.ContextVar["Connection"] = contextvars.ContextVar("aiordma.rpc.connection")
 
@@ -68,7 +70,7 @@ class Connection(Peer):
         self._listener = listener
         self._packer = Packer()
         self._channel = Channel(connection, self, listener._max_calls)
-        self._spawn = connection._runtime.loop.spawn
+        self._loop = connection._runtime.loop
         self._context = listener._context.copy()
         self._context.run(_current.set, self)
         self._unanswered: dict[int, _Call] = {}
@@ -102,7 +104,7 @@ class Connection(Peer):
                 return
             call = calls[call_id] = _Call(self, kind, call_id, body, attachments)
             self._tasks += 1
-            call.task = self._context.run(self._spawn, call.run, call.on_task_end)
+            self._context.run(call.start)
         elif kind == CANCEL:
             if call_id in calls:
                 calls[call_id].cancel(gently=True)
@@ -126,12 +128,19 @@ class Connection(Peer):
         for call in list(self._unanswered.values()):
             call.cancel(gently=False)
 
+    async def _dismiss(self) -> None:
+        """An orderly close tells the client that the calls with no answer never ran."""
+        await self._connection._until_sent()
+        if self._unanswered or not self._connection._has_sent_all():
+            self.abort()
+        await self._connection.aclose()
+
     def _on_end(self) -> None:
         self._has_ended = True
         if isinstance(self._connection._error, ConnectionLostError):
             logger.info("%s", self._connection._error)
         self._connection.abort()
-        if self._connection._runtime.loop.closed:
+        if self._loop.closed:
             self._tasks = 0  # they will never run again
         else:
             self._cancel_all()
@@ -140,7 +149,7 @@ class Connection(Peer):
 
     def _on_idle(self) -> None:
         if self._has_ended:
-            self._clean_up()
+            self._context.copy().run(self._clean_up)
             self._listener._connections.pop(self, None)
         if self._listener._is_stopping:
             self._listener._changes.wake_all()
@@ -149,10 +158,11 @@ class Connection(Peer):
 class _Call:
     """It gets exactly one last frame, which gives the client its place back."""
 
-    task: Cancellable
-    _is_cancelled = False  # asked for
-    _is_interrupted = False  # and passed on to the task
+    _task: Cancellable | None = None
+    _is_cancelled = False
+    _next_interruption: Cancellable | None = None
     _is_sending = False
+    _is_parked = False  # a stream that waits for its reader, and does not count as a handler
     _window = STREAM_WINDOW
     _window_opened: WaitQueue | None = None
 
@@ -163,19 +173,29 @@ class _Call:
         self._id = call_id
         self._request: tuple[int, bytes, Attachments] | None = kind, body, attachments
 
+    def start(self) -> None:
+        self._task = self._session._loop.spawn(self._run, self._on_task_end)
+        if self._is_cancelled:  # by its own handler, in an eager task
+            self._task.cancel()
+
     def cancel(self, *, gently: bool) -> None:
         """Withdrawing a large reply from a busy client could cost it the connection; so, gently."""
         self._is_cancelled = True
-        if not (self._is_interrupted or (gently and self._is_sending)):
-            self._is_interrupted = True  # a second time would interrupt the handler's clean-up
-            self.task.cancel()
+        if self._next_interruption is None and not (gently and self._is_sending):
+            self._interrupt()
+
+    def _interrupt(self) -> None:
+        """A handler can miss a cancellation, but another at once would cut its clean-up short."""
+        self._next_interruption = self._session._loop.call_later(UNWIND_SECONDS, self._interrupt)
+        if self._task is not None:
+            self._task.cancel()
 
     def allow(self, items: int) -> None:
         self._window += items
         if self._window_opened is not None:
             self._window_opened.wake_all()
 
-    async def run(self) -> None:
+    async def _run(self) -> None:
         session = self._session
         listener, connection = session._listener, session._connection
         method = None
@@ -194,8 +214,8 @@ class _Call:
         except Exception as error:
             frame = self._report(method, error)
         finally:
-            listener._free_handlers += 1
-            listener._handler_line.wake_one()
+            if not self._is_parked:
+                listener._free_handler()
         if not connection._protocol.try_send(frame):
             self._is_sending = True
             try:
@@ -207,12 +227,17 @@ class _Call:
                 return  # the connection has ended
         del session._unanswered[self._id]
 
-    def on_task_end(self) -> None:
+    def _on_task_end(self) -> None:
         session = self._session
         if session._unanswered.get(self._id) is self:
             del session._unanswered[self._id]
             session._post_cancelled(self._id)
-        del self.task  # a cycle, which would hold the arguments until a collection
+            if not self._is_cancelled and session.connected:
+                logger.warning("a handler of %r met a cancellation that no end asked for", session)
+        if self._next_interruption is not None:
+            self._next_interruption.cancel()
+        # Cycles, which would hold the arguments until a collection.
+        self._task = self._next_interruption = None
         session._tasks -= 1
         if not session._tasks:
             session._on_idle()
@@ -233,13 +258,14 @@ class _Call:
 
     async def _stream(self, generator: Any) -> bool:
         """False if the client cancelled it while an item was on its way."""
-        connection = self._session._connection
+        listener, connection = self._session._listener, self._session._connection
         self._window_opened = connection._runtime.wait_queue()
         async with aclosing(generator):
             async for item in generator:
                 frame = self._session._packer.frame(ITEM, self._id, b"", item)
                 self._window -= 1
-                self._is_sending = True
+                self._is_sending = self._is_parked = True
+                listener._free_handler()
                 try:
                     await connection.send(frame)
                 finally:
@@ -248,6 +274,10 @@ class _Call:
                     return False
                 while not self._window:
                     await self._window_opened.wait()
+                if listener._free_handlers <= 0 or listener._handler_line:
+                    await listener._wait_for_handler()
+                listener._free_handlers -= 1
+                self._is_parked = False
         return True
 
     def _report(self, method: Method | None, error: Exception) -> bytes:

@@ -4,7 +4,8 @@ import copy
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Self
 
-from .._errors import ClosedError
+from .._errors import ClosedError, RdmaError
+from .._loops import Cancellable
 from ._codec import Malformed, Unpacker
 from ._frames import COUNT, HEADER, MORE, STREAM_WINDOW, Frame
 
@@ -37,6 +38,8 @@ class Stream:
         self._call = call
         self._items = call.items
         self._request: Frame | None = request
+        self._opener: Cancellable | None = None  # the task that sends the request
+        self._is_open = False
         self._unpacker = unpacker
         self._timeout = timeout
         self._taken = 0
@@ -66,10 +69,14 @@ class Stream:
         self._items.clear()
         self._client._give_up(self._call)
         self._call.error = ClosedError("the stream is closed")
+        if self._opener is not None:
+            self._opener.cancel()
 
     async def aclose(self) -> None:
-        """As `abort`; there is nothing to wait for."""
+        """As `abort`, and wait until arguments that were still being sent are yours again."""
         self.abort()
+        if self._opener is not None:
+            await self._call.changes.until(lambda: self._opener is None, shield=True)
         await self._client._runtime.checkpoint()
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -78,9 +85,14 @@ class Stream:
     async def __aenter__(self) -> Self:
         try:
             await self._wait(for_item=False)
-        except BaseException:
+        except GeneratorExit:
             self.abort()
             raise
+        except BaseException:
+            await self.aclose()
+            raise
+        if not self._is_open and self._call.error is not None:
+            raise copy.copy(self._call.error)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -94,28 +106,32 @@ class Stream:
             runtime.loop.call_soon(lambda: client._give_up(call))
 
     async def _wait(self, *, for_item: bool) -> None:
-        call = self._call
-        self._client._connection._check_loop()
+        call, runtime = self._call, self._client._runtime
+        runtime.reactor.check()
+        if self._request is not None and self._opener is None:
+            # In a task, so that cancelling the wait for the first item loses nothing either.
+            self._opener = runtime.loop.spawn(self._open, self._after_open)
         try:
-            async with self._client._runtime.loop.timeout(self._timeout):
-                if self._request is not None:
-                    await self._send_request()
-                await call.changes.until(lambda: not for_item or self._items or call.is_over)
+            async with runtime.loop.timeout(self._timeout):
+                await call.changes.until(
+                    lambda: (self._items or call.is_over) if for_item else self._opener is None
+                )
         except TimeoutError:
-            self.abort()
+            await self.aclose()
             message = f"{self._method}() gave no item in {self._timeout:g} seconds"
             raise TimeoutError(message) from None
 
-    async def _send_request(self) -> None:
-        client, call = self._client, self._call
-        await client._wait_for_place()
+    async def _open(self) -> None:
         request, self._request = self._request, None
-        if request is None:  # another task has sent it, or closed the stream
-            client._line.wake_one()
-            return
-        client._calls[call.id] = call
-        try:
-            await client._connection.send(request)
-        except BaseException:
-            self.abort()
-            raise
+        if request is not None:
+            try:
+                await self._client._send_in_turn(self._call, request)
+                self._is_open = True
+            except (ValueError, RdmaError) as error:
+                self._client._give_up(self._call, error)
+
+    def _after_open(self) -> None:
+        self._opener = self._request = None
+        if not self._is_open:
+            self._client._give_up(self._call, ClosedError("the event loop is shutting down"))
+        self._call.changes.wake_all()

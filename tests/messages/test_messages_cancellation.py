@@ -1,17 +1,18 @@
 """Every call, cancelled at each of its await points."""
 
 import asyncio
+import mmap
 import random
 
 import anyio
 import pytest
 import trio.testing
-from by_hand import raw_client
+from by_hand import frame, raw_client
 from cancelling import at_every_await
 from helpers import ALL_ACCESS, turns, until
 
 from aiordma import ConnectionLostError, messages
-from aiordma.messages._wire import WINDOW
+from aiordma.messages._wire import BEGIN, OFFER, PING, PONG, RELEASE, WHOLE, WINDOW, WITHDRAW
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("rdma_device")]
 
@@ -146,6 +147,46 @@ async def test_memory_is_taken_back_from_a_peer_that_does_not_answer():
         assert len(conn.device._regions) == 1
         with pytest.raises(ConnectionLostError, match="cancel_grace"):
             await conn.recv()
+
+
+async def test_bytes_need_not_be_taken_back():
+    async with (
+        messages.listen("127.0.0.1", 0, cancel_grace=0) as listener,
+        raw_client(listener) as qp,
+        listener.accept() as conn,
+        anyio.create_task_group() as later,
+    ):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(conn.send, LARGE)
+            assert [(await qp.recv())[0] for _ in range(3)] == [BEGIN, OFFER, OFFER]
+            tasks.cancel_scope.cancel()
+        later.start_soon(conn.send, b"next")
+        assert await qp.recv() == frame(WITHDRAW)
+        await qp.send(frame(RELEASE))
+        await qp.send(frame(PING))
+        assert await qp.recv() == frame(PONG)  # the next message waits for the other offer
+        await qp.send(frame(RELEASE))
+        assert await qp.recv() == frame(WHOLE, b"next")
+        assert len(conn.device._regions) == 1
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "lost", "too large"])
+async def test_a_failed_send_leaves_its_buffer_free_to_close(pair, ending):
+    async def send():
+        with mmap.mmap(-1, 2 * len(LARGE) if ending == "too large" else len(LARGE)) as buffer:
+            await a.send([b"head", buffer])
+
+    async def send_and_fail():
+        with pytest.raises((ConnectionLostError, ValueError)):
+            await send()
+
+    async with pair(max_size=len(LARGE) + 4, cancel_grace=60) as (a, b):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(send_and_fail)
+            if ending != "too large":
+                await b.next_size()
+                (tasks.cancel_scope.cancel if ending == "cancelled" else b.abort)()
+        assert a.connected == (ending != "lost")
 
 
 async def test_the_other_calls(pair):

@@ -3,6 +3,7 @@
 import mmap
 import random
 import zlib
+from contextlib import AsyncExitStack
 
 import anyio
 import numpy as np
@@ -302,6 +303,34 @@ async def test_a_sender_that_cannot_pin_copies(pair, rdma_faults):
         rdma_faults.limit_locked_memory(0)
         assert await cross(a, noise(200_000), b.recv()) == noise(200_000)
         assert b.stats().reads == 0
+
+
+@pytest.mark.soft
+async def test_slow_readers_leave_locked_memory_for_new_connections(pair, rdma_faults):
+    rdma_faults.limit_locked_memory("8M")
+    async with AsyncExitStack() as stack:
+        pairs = [await stack.enter_async_context(pair()) for _ in range(4)]
+        async with anyio.create_task_group() as tasks:
+            for a, b in pairs:
+                tasks.start_soon(a.send, noise(2 << 20))
+                await b.next_size()
+            async with pair():
+                pass
+            for _, b in pairs:
+                assert await b.recv() == noise(2 << 20)
+
+
+async def test_closing_a_region_waits_for_the_peer_to_read_it(pair, monkeypatch):
+    monkeypatch.setattr("aiordma._core.region.CLOSE_SECONDS", 100)
+    async with pair() as (a, b), anyio.create_task_group() as tasks:
+        region = await a.device.alloc(LARGE, access=Access.REMOTE_READ)
+        region.view[:] = noise(LARGE)
+        tasks.start_soon(a.send, region)
+        await until(lambda: b._protocol._offers_in)
+        tasks.start_soon(region.aclose)
+        await until(lambda: region._unused or region.closed)
+        assert await b.recv() == noise(LARGE)
+    assert region.closed
 
 
 @pytest.mark.soft

@@ -1,10 +1,12 @@
 """Calls and streams between a well-behaved client and server."""
 
+import asyncio
 import contextvars
 import logging
 import pickle
 import random
-from contextlib import asynccontextmanager
+import sys
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 import numpy as np
@@ -254,7 +256,7 @@ async def test_a_lost_client_is_cleaned_up_after_its_handlers(serve, caplog):
         connection = rpc.current_connection()
         connection.on_close(lambda: events.append(("older", list(gate.cancelled))))
         connection.on_close(lambda: 1 / 0)
-        connection.on_close(lambda: events.append("newer"))
+        connection.on_close(lambda: events.append(rpc.current_connection() and "newer"))
         await gate.wait("held")
 
     async with serve(hold) as (client, listener), calling(client, ("hold",)) as outcomes:
@@ -338,6 +340,55 @@ async def test_a_slow_consumer_slows_its_stream_only(serve):
         await until(lambda: len(ended) == 2 and not client._calls)
 
 
+async def test_waiting_streams_leave_room_for_calls(serve):
+    async def read_and_call():
+        async for number in client.stream("count", 2 * STREAM_WINDOW):
+            if not number:
+                await until(lambda: len(client._streams) == 3 or finished)
+                assert await client.call("add", 1) == 11
+        finished.append(True)
+
+    finished = []
+    async with (
+        serve(count, add, max_calls=4, max_handlers=1) as (client, listener),
+        anyio.create_task_group() as tasks,
+    ):
+        for _ in range(5):
+            tasks.start_soon(read_and_call)
+    assert len(finished) == 5
+    assert listener._free_handlers == 1
+
+
+@pytest.mark.parametrize("behind", ["a large call", "the last place"])
+async def test_closing_a_stream_whose_request_waits(serve, behind):
+    gate, began = Gate(), []
+
+    async def numbers():
+        began.append(True)
+        yield 1
+
+    async def first_item():
+        with pytest.raises(ClosedError):
+            await anext(items)
+
+    async with serve(gate.wait, numbers, max_calls=2) as (client, listener):
+        channel = listener.connections[0]._channel
+        channel._is_fetching = behind == "a large call"  # so that it takes nothing
+        blockers = [("wait", bytes(60_000))] if channel._is_fetching else [("wait",)] * 2
+        async with calling(client, *blockers):
+            await until(lambda: len(client._calls) == len(blockers))
+            items = client.stream("numbers")
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(first_item)
+                await until(lambda: client._line or len(client._connection._sender.line) == 2)
+                await items.aclose()
+            channel._after_fetch()
+            gate.opened.set()
+        assert [number async for number in client.stream("numbers")] == [1]
+        await until(lambda: not client._calls)
+    assert began == [True]
+
+
 async def test_a_stream_fails_after_its_items(serve):
     gate = Gate()
 
@@ -380,6 +431,65 @@ async def test_a_graceful_stop_lets_running_calls_finish(serve):
         assert outcomes == ["done"]
         with pytest.raises(PeerClosedError):
             await client.call("add", 1)
+        assert not client.connected
+
+
+@pytest.mark.asyncio_only  # trio's cancellation cannot be missed
+async def test_a_handler_that_misses_its_cancellation_gets_another(serve, monkeypatch):
+    monkeypatch.setattr("aiordma.rpc._session.UNWIND_SECONDS", 0.01)
+    gate = Gate()
+
+    async def forgetful():
+        with suppress(asyncio.CancelledError):
+            await gate.wait("first")
+        await gate.wait("second")
+
+    async with serve(forgetful) as (client, listener), calling(client, ("forgetful",)):
+        await until(lambda: gate.entered)
+        client.abort()
+        await until(lambda: not listener._connections)
+    assert gate.cancelled == ["first", "second"]
+
+
+@pytest.mark.asyncio_only
+async def test_a_stray_cancellation_in_a_handler_is_logged(serve, caplog):
+    async def stray():
+        raise asyncio.CancelledError
+
+    async with serve(stray) as (client, _):
+        with pytest.raises(rpc.RemoteError, match=r"aiordma\.Cancelled"):
+            await client.call("stray")
+    assert "no end asked for" in caplog.text
+
+
+@pytest.mark.asyncio_only
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="eager tasks came with Python 3.12")
+async def test_an_eager_handler_drops_its_own_client(serve, caplog):
+    gate = Gate()
+
+    async def drop():
+        rpc.current_connection().abort()
+        await gate.wait()
+
+    loop = asyncio.get_running_loop()
+    loop.set_task_factory(lambda loop, run, **_: asyncio.Task(run, loop=loop, eager_start=True))
+    async with serve(add, drop) as (client, listener):
+        assert await client.call("add", 1) == 11
+        with pytest.raises(ConnectionLostError):
+            await client.call("drop")
+        await until(lambda: not listener._connections)
+    assert gate.cancelled
+    assert not caplog.records
+
+
+async def test_a_failed_call_leaves_its_buffers_free_to_resize(serve):
+    buffer = bytearray(60_000)
+    async with serve(add) as (client, _):
+        for args, error in [((buffer,), rpc.RemoteError), ((buffer, object()), TypeError)]:
+            with pytest.raises(error) as caught:
+                await client.call("add", *args)
+            buffer.append(0)
+            assert caught.value.__traceback__
 
 
 async def test_a_stop_cancels_what_outlasts_the_grace(serve):
@@ -409,7 +519,7 @@ async def test_a_stop_does_not_wait_for_ever_for_a_deaf_handler(serve, monkeypat
         await listener.aclose(grace=0)
         gate.opened.set()
         await until(lambda: not listener._connections)
-    assert type(outcomes[0]) is PeerClosedError
+    assert type(outcomes[0]) is ConnectionLostError  # it ran, so it is not safe to repeat
     assert "ignore cancellation" in caplog.text
 
 

@@ -57,7 +57,7 @@ def request(call_id, name=b"\4hang", body=b"\x90", kind=frames.CALL):
     return HEADER.pack(kind, call_id) + name + body
 
 
-@pytest.mark.parametrize("value", [b"small", LARGE], ids=["small", "large"])
+@pytest.mark.parametrize("value", [b"small", bytearray(LARGE)], ids=["small", "large"])
 async def test_calls_and_streams_at_every_await(serve, value):
     async def call():
         assert await client.call("echo", value, timeout=100) == value
@@ -91,6 +91,18 @@ async def test_cancelling_the_wait_for_an_item_loses_none(serve):
             async for _ in at_every_await(take):
                 pass
     assert got == list(range(len(got)))
+
+
+async def test_cancelling_the_wait_for_the_first_item_loses_none(serve):
+    async def take():
+        got.append(await anext(items))
+
+    async with serve(repeat) as (client, _):
+        got, items = [], client.stream("repeat", LARGE, 1000)
+        async for _ in at_every_await(take):
+            pass
+        await items.aclose()
+    assert set(got) == {LARGE}
 
 
 async def test_opening_and_closing_leave_nothing(rdma_device):

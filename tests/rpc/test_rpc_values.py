@@ -6,6 +6,7 @@ import decimal
 import enum
 import functools
 import subprocess
+import sys
 import uuid
 from typing import Annotated, Any, Literal
 
@@ -103,6 +104,20 @@ def test_any_array_keeps_its_dtype_shape_and_bytes(array):
         assert got.flags.aligned
 
 
+def test_the_fields_left_out_of_a_view_are_not_sent():
+    inner = np.dtype([("id", "u4"), ("password", "S8"), ("age", "u1")])
+    records = np.array([(7, b"hunter22", 30)] * 2, inner)[["id", "age"]]
+    for sent in records, records.view([("nested", records.dtype)]):
+        assert b"hunter22" not in wire(sent)[0]
+        assert carried(sent).tolist() == sent.tolist()
+
+
+def test_text_is_no_buffer():
+    for kind in bytes, bytearray, memoryview:
+        with pytest.raises(Malformed, match="got `str`"):
+            carried(("test", LARGE), tuple[kind, bytes])
+
+
 def test_large_things_are_attached_without_a_copy():
     array = np.zeros(1000)
     _, body, first, second = Packer().frame(RESULT, 1, b"", [{"blob": LARGE}, Tree(array, [])])
@@ -127,6 +142,7 @@ def test_an_arrays_dtype_is_held_to_its_annotation():
     array = np.zeros(2, "f4")
     for kind in np.float32, np.floating, np.floating[Any], np.int8 | np.float32, Any:
         assert carried(array, npt.NDArray[kind]).dtype == "f4"
+    assert carried(np.zeros(2, np.longlong), npt.NDArray[np.longlong]).dtype == "i8"
     with pytest.raises(Malformed, match="array of `float64`, got `float32`"):
         carried(array, npt.NDArray[np.float64])
     with pytest.raises(Malformed, match="ndarray"):
@@ -136,7 +152,8 @@ def test_an_arrays_dtype_is_held_to_its_annotation():
 def test_what_cannot_be_sent_is_refused():
     cycle = []
     cycle.append(cycle)
-    for value in object(), np.array([{}]), np.ma.array([1]), np.longdouble(1), 1j:
+    reordered = np.zeros(1, "u1,u1")[["f1", "f0"]]
+    for value in object(), np.array([{}]), np.ma.array([1]), np.longdouble(1), 1j, reordered:
         with pytest.raises(TypeError):
             wire([LARGE, value])
     for value in 2**64, cycle:
@@ -223,6 +240,29 @@ def test_a_handler_is_checked_when_it_is_registered():
         server.method(wire)
     with pytest.raises(TypeError, match=r"'things'.*Popen"):
         server.method(opaque)
+    for kind in msgspec.Raw, dict[Point, int]:
+        with pytest.raises(TypeError, match="cannot be received"):
+            Unpacker(kind)
+
+
+def test_what_a_partial_binds_is_out_of_a_callers_reach():
+    async def named(key: int, *, store: subprocess.Popen): ...
+
+    async def open_ended(key: int, **options: str): ...
+
+    for handler in named, open_ended:
+        method = Method("get", functools.partial(handler, store=object()))
+        assert method.arguments(*wire((1,)), False) == ((1,), {})
+        with pytest.raises(Refusal, match="unexpected keyword argument 'store'"):
+            method.arguments(*wire(((1,), {"store": "theirs"})), True)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="lazy annotations came with Python 3.14")
+def test_a_return_type_may_be_imported_for_checkers_alone():
+    async def handler(point: Point) -> Unresolvable: ...  # noqa: F821
+
+    args, _ = Method("handler", handler).arguments(*wire((Point(1, REMOTE),)), False)
+    assert args == (Point(1, REMOTE),)
 
 
 def test_numpy_is_optional():
