@@ -13,6 +13,9 @@ SOURCES = [
     "aiordma/_drivers/ports.pyx",
     "aiordma/messages/_protocol.py",
 ]
+FLAGS = ["-g1", "-fno-plt", "-fno-semantic-interposition", "-Wno-array-bounds"]
+if "-O" not in os.environ.get("CFLAGS", ""):
+    FLAGS.append("-O3")
 
 extensions = [
     Extension(
@@ -21,13 +24,7 @@ extensions = [
         include_dirs=["aiordma/_drivers"],
         depends=glob("aiordma/_drivers/*.h"),
         libraries=["dl"],
-        extra_compile_args=[
-            "-O3",
-            "-g1",
-            "-fno-plt",
-            "-fno-semantic-interposition",
-            "-Wno-array-bounds",
-        ],
+        extra_compile_args=FLAGS,
     )
     for source in SOURCES
 ]
