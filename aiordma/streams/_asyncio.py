@@ -68,8 +68,8 @@ async def open_connection(
 @factory
 async def create_server(
     protocol_factory: Callable[[], asyncio.BaseProtocol],
-    host: str | None,
-    port: int,
+    host: str | None = None,
+    port: int = 0,
     *,
     start_serving: bool = True,
     device: Device | str | None = None,
@@ -92,8 +92,8 @@ async def create_server(
 @factory
 async def start_server(
     client_connected_cb: Handler,
-    host: str | None,
-    port: int,
+    host: str | None = None,
+    port: int = 0,
     *,
     limit: int = 1 << 16,
     start_serving: bool = True,

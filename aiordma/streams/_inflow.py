@@ -18,12 +18,14 @@ class Inflow:
         chunks: What has arrived and not been taken.
         has_ended: Nothing more will arrive.
         error: Why, unless it was the end of the stream.
+        aborts_at_shutdown: Whether cancelling its task aborts the connection.
     """
 
     def __init__(self, connection: Connection, on_news: Callable[[], object]) -> None:
         self.chunks: deque[bytes | memoryview] = deque()
         self.has_ended = False
         self.error: RdmaError | None = None
+        self.aborts_at_shutdown = True
         self._connection = connection
         self._on_news = on_news
         self._nbytes = 0
@@ -69,7 +71,7 @@ class Inflow:
         self._on_news()
 
     def _on_task_end(self) -> None:
-        if not self.has_ended:
+        if self.aborts_at_shutdown and not self.has_ended:
             self.has_ended, self.error = True, ClosedError("the event loop is shutting down")
             self._connection.abort()
             self._on_news()

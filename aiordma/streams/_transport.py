@@ -5,7 +5,7 @@ import asyncio.constants
 import asyncio.transports
 import contextvars
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any
 
 from .._engine import byte_view
@@ -25,6 +25,23 @@ if TYPE_CHECKING:
 else:
     # It keeps the write buffer's limits, and `loop.sendfile` works on no other kind of transport.
     _FlowControl = asyncio.transports._FlowControlMixin
+
+
+class _SendingTask(asyncio.Task[None]):
+    """`asyncio.run` ends by cancelling every task and waiting for them. Only a task that declines
+    can do what a kernel does for a closed socket: go on sending."""
+
+    def __init__(
+        self,
+        run: Coroutine[Any, Any, None],
+        loop: asyncio.AbstractEventLoop,
+        declines: Callable[[], bool],
+    ) -> None:
+        super().__init__(run, loop=loop)
+        self._declines = declines
+
+    def cancel(self, msg: Any = None) -> bool:
+        return not (self.done() or self._declines()) and super().cancel(msg)
 
 
 class Transport(_FlowControl):
@@ -48,7 +65,8 @@ class Transport(_FlowControl):
         self._unsent: deque[bytes | memoryview] = deque()
         self._unsent_bytes = 0  # the chunk that is on its way too
         self._write_error: RdmaError | None = None
-        self._is_sending = self._is_paused = self._is_closing = self._is_lost = False
+        self._task: _SendingTask | None = None  # the loop holds tasks weakly
+        self._is_paused = self._is_closing = self._is_lost = False
         self._has_read_eof = self._has_written_eof = self._owes_eof = False
 
     def start(self) -> None:
@@ -118,9 +136,12 @@ class Transport(_FlowControl):
         if self._has_written_eof:
             raise RuntimeError("Cannot call write() after write_eof()")
         data = b"".join(parts)  # the caller may change its buffers at once; lone bytes are kept
-        if not data or self._is_closing or self._write_error:
+        if not data or self._is_closing:
             return
-        if self._is_sending or not self._connection._protocol.try_send(data):
+        if self._write_error:  # not yet reported, and a writer that is never paused may never yield
+            self._unsent_bytes += len(data)
+            self._maybe_pause_protocol()
+        elif self._task or not self._connection._protocol.try_send(data):
             self._unsent.append(data)
             self._unsent_bytes += len(data)
             self._start_sending()
@@ -138,9 +159,15 @@ class Transport(_FlowControl):
         return self._unsent_bytes
 
     def _start_sending(self) -> None:
-        if not self._is_sending:
-            self._is_sending = True
-            self._connection._runtime.loop.spawn(self._send, lambda: None)
+        if self._task is None:
+            self._task = _SendingTask(self._send(), self._loop, self._linger)
+
+    def _linger(self) -> bool:
+        """The loop is shutting down. If this has been closed, it gets a grace in which to flush."""
+        if self._is_closing:
+            self._inflow.aborts_at_shutdown = False
+            self._loop.call_later(self._connection._grace, self.abort)
+        return self._is_closing
 
     async def _send(self) -> None:
         """Runs while there is something to send, and does the orderly close."""
@@ -164,7 +191,7 @@ class Transport(_FlowControl):
             self.abort()
             raise
         finally:
-            self._is_sending = False
+            self._task = None
 
     def _next_chunk(self) -> bytes | memoryview:
         """Small writes are joined, and large ones cut."""

@@ -151,6 +151,49 @@ async def test_writing_to_a_closed_peer_is_a_broken_pipe():
             await writer.wait_closed()
 
 
+async def test_a_writer_that_never_yields_learns_of_a_failure_that_its_reader_has_yet_to_see():
+    async def flood(writer):
+        for _ in range(100):
+            writer.write(bytes(10_000))
+            await writer.drain()
+
+    async with readers_and_writers() as ((_, writer), _):
+        await turns(2)
+        asyncio.get_running_loop().call_soon(writer.transport._connection._lose, "it was cut")
+        writer.write(bytes(10_000))
+        await asyncio.sleep(0)
+        with pytest.raises(ConnectionResetError):
+            await flood(writer)
+
+
+@pytest.mark.one_loop
+@pytest.mark.parametrize("is_read", [True, False])
+async def test_a_closed_transport_has_its_grace_to_flush_when_the_program_ends(is_read):
+    data = bytes(60_000 if is_read else 2 * MIB)  # the peer has to fetch either
+
+    async def program(port):
+        grace = 60 if is_read else 0.01
+        _, writer = await streams.open_connection("localhost", port, cancel_grace=grace)
+        writer.write(data)
+        writer.close()
+
+    class Peer(Recorder):
+        def connection_made(self, transport):
+            self.transport = transport
+            if not is_read:
+                transport.pause_reading()
+
+    theirs = Peer()
+    async with streams.create_server(lambda: theirs, "localhost", 0) as server:
+        await asyncio.to_thread(asyncio.run, program(server.port))
+        await until(lambda: hasattr(theirs, "transport"))
+        theirs.transport.resume_reading()
+        if is_read:
+            assert (await theirs.lost, theirs.data) == (None, data)
+        else:
+            assert isinstance(await theirs.lost, ConnectionResetError)
+
+
 async def test_a_buffered_protocol_gets_what_fits_and_can_pause_between():
     class Nibbler(Recorder, asyncio.BufferedProtocol):
         def get_buffer(self, hint):
@@ -230,6 +273,16 @@ async def test_the_life_of_a_server():
     writer.close()
     await asyncio.gather(closed, writer.wait_closed())
     assert server.closed
+
+
+@pytest.mark.one_loop
+async def test_a_server_needs_no_host_or_no_port():
+    async with (
+        streams.start_server(print, port=0) as a,
+        streams.create_server(Recorder, "localhost") as b,
+    ):
+        assert a.host == "0.0.0.0"
+        assert b.port
 
 
 async def test_cancelling_serve_forever_frees_everything():
