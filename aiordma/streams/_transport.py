@@ -226,6 +226,7 @@ class Transport(_FlowControl):
     def close(self) -> None:
         if not self._is_closing:
             self._is_closing = True
+            self._connection._origin = None  # no leak, however long the flush takes
             self._inflow.discard()
             self._report_write_error()
             if not self._is_lost:

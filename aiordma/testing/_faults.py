@@ -16,28 +16,46 @@ from .._drivers.soft.quirks import Quirk
 from .._errors import Status
 
 
+def _qp_under(connection: object) -> QP:
+    qp = connection
+    for layer in ("transport", "_connection", "_qp"):
+        if not isinstance(qp, QP):
+            qp = getattr(qp, layer, qp)
+    if not isinstance(qp, QP):
+        raise TypeError(f"expected a QP or one of aiordma's connections, not {connection!r}")
+    return qp
+
+
 class Faults:
     """The controls of the soft NIC under a `Device`.
 
     All soft devices on one loop share that NIC, and its faults last until the last of them closes.
+
+    Each `qp` is a `QP`, or what runs on one: a `messages.Connection`, an RPC client or
+    `rpc.current_connection()`, or a stream, transport or `StreamWriter` from `aiordma.streams`.
 
     Raises:
         ValueError: The device is a real one.
     """
 
     def __init__(self, device: Device) -> None:
+        if not isinstance(device, Device):
+            raise TypeError(f"expected a Device, not {type(device).__name__}")
         if not isinstance(device._context, SoftContext):
             raise ValueError(f"faults need the soft device, and this is {device.name}")
         self._nic = device._context
 
-    def _soft(self, qp: QP) -> SoftQp:
-        port = qp._port
+    def _soft(self, qp: object) -> SoftQp:
+        port = _qp_under(qp)._port
         if not isinstance(port, SoftQp) or self._nic.qps.get(port.qp_num) is not port:
             raise ValueError(f"{qp!r} is closed, or not on this NIC")
         return port
 
     def set_quirks(self, *quirks: Quirk) -> None:
         """Have exactly these quirks from now on."""
+        for quirk in quirks:
+            if not isinstance(quirk, Quirk):
+                raise TypeError(f"expected a Quirk, not {quirk!r}")
         self._nic.mood.quirks = frozenset(one for several in quirks for one in several)
 
     def vary_timing(self, seed: int | None = None) -> int:
@@ -47,23 +65,24 @@ class Faults:
         self._nic.mood.chance = random.Random(seed)
         return seed
 
-    def hold(self, qp: QP) -> None:
+    def hold(self, qp: object) -> None:
         """Keep the QP's completions from its CQ. The work itself goes on."""
         self._soft(qp).is_holding = True
 
-    def held(self, qp: QP) -> int:
+    def held(self, qp: object) -> int:
         """How many completions are being kept back."""
         return self._soft(qp).withheld
 
-    def release(self, qp: QP, count: int | None = None) -> None:
+    def release(self, qp: object, count: int | None = None) -> None:
         """Let the oldest `count` held completions through; by default all, and stop holding."""
         port = self._soft(qp)
         if count is None:
             port.is_holding = False
-        port.release(port.withheld if count is None else count)
+            count = port.withheld
+        port.release(whole_number("count", count, 0, 1 << 62))
 
     @contextmanager
-    def holding(self, qp: QP) -> Iterator[None]:
+    def holding(self, qp: object) -> Iterator[None]:
         """`hold` for the length of a `with` block."""
         port = self._soft(qp)
         port.is_holding = True
@@ -73,31 +92,33 @@ class Faults:
             port.is_holding = False
             port.release(port.withheld)
 
-    def fail(self, qp: QP, status: Status, *, nth: int = 1) -> None:
+    def fail(self, qp: object, status: Status, *, nth: int = 1) -> None:
         """Fail the QP's `nth` send, write, read or atomic from now, which breaks the QP.
 
         Each pair of a `write_many` or `read_many` counts as one.
         """
-        if Status(status) is Status.SUCCESS:
+        status = Status(whole_number("status", status, min(Status).value, max(Status).value))
+        if status is Status.SUCCESS:
             raise ValueError("a failure's status cannot be SUCCESS")
         port = self._soft(qp)
         port.planned_failures[port.requests_posted + whole_number("nth", nth, 1, 1 << 62)] = status
 
-    def cut(self, qp: QP) -> None:
+    def cut(self, qp: object) -> None:
         """End the connection so that both ends notice, as when a process crashes."""
         for link in self._soft(qp).links:
             link.cut()
 
-    def silence(self, qp: QP) -> None:
+    def silence(self, qp: object) -> None:
         """Lose everything both ways, as when a host loses power. Only a sender notices."""
         for link in self._soft(qp).links:
             link.silence()
 
-    def overrun(self, qp: QP) -> None:
+    def overrun(self, qp: object) -> None:
         """Overrun the QP's CQ, which kills every QP on it."""
         self._soft(qp)
-        assert isinstance(qp.cq._port, SoftCq)
-        qp.cq._port.overrun()
+        port = _qp_under(qp).cq._port
+        assert isinstance(port, SoftCq)
+        port.overrun()
 
     def remove_device(self) -> None:
         """Unplug the NIC. A device opened after that has been noticed gets a new one."""

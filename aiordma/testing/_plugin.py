@@ -83,25 +83,38 @@ def _copy_of(function: Callable[..., AsyncIterator[Any]]) -> Any:
     return copy
 
 
-# Each plugin runs only its own async fixtures, so there is a pair for each.
-_device_anyio = pytest.fixture(_device_fixture, name="_rdma_device_anyio")
-_pair_anyio = pytest.fixture(_pair_fixture, name="_qp_pair_anyio")
+def _define_fixtures(loop: str, fixture: Callable[..., Any], **options: str) -> None:
+    for name, function in (("rdma_device", _device_fixture), ("qp_pair", _pair_fixture)):
+        name = f"_{name}_{loop}"
+        globals()[name] = fixture(_copy_of(function), name=name, **options)
+
+
+# Each plugin runs only its own async fixtures, and pytest-asyncio has a loop for each scope.
+_define_fixtures("anyio", pytest.fixture)
 with suppress(ImportError, TypeError):  # one too old for loop_scope must not stop other tests
     import pytest_asyncio
 
-    _device_asyncio = pytest_asyncio.fixture(
-        _copy_of(_device_fixture), name="_rdma_device_asyncio", loop_scope="function"
-    )
-    _pair_asyncio = pytest_asyncio.fixture(
-        _copy_of(_pair_fixture), name="_qp_pair_asyncio", loop_scope="function"
-    )
+    for _scope in ("function", "class", "module", "package", "session"):
+        _define_fixtures(_scope, pytest_asyncio.fixture, loop_scope=_scope)
+
+
+def _loop_of(request: pytest.FixtureRequest) -> str:
+    if "anyio_backend" in request.fixturenames:
+        return "anyio"
+    marker = request.node.get_closest_marker("asyncio")
+    if marker and (scope := marker.kwargs.get("loop_scope") or marker.kwargs.get("scope")):
+        return str(scope)
+    try:
+        return str(request.config.getini("asyncio_default_test_loop_scope"))
+    except ValueError:  # a pytest-asyncio from before that option
+        return "function"
 
 
 def _on_the_tests_loop(request: pytest.FixtureRequest, name: str) -> Any:
-    plugin = "anyio" if "anyio_backend" in request.fixturenames else "asyncio"
-    if f"_pair_{plugin}" not in globals():
+    fixture = f"_{name}_{_loop_of(request)}"
+    if fixture not in globals():
         pytest.fail(f"{name} needs an anyio test, or pytest-asyncio 0.24 or later", pytrace=False)
-    return request.getfixturevalue(f"_{name}_{plugin}")
+    return request.getfixturevalue(fixture)
 
 
 @pytest.fixture
