@@ -17,12 +17,16 @@ _DEFAULTS = {
     "busy_poll": 0,
     "max_size": sys.maxsize,
 }
+_DURATIONS = ("keepalive", "busy_poll", "cancel_grace", "ack_timeout", "rnr_delay")
 
 
 def configured() -> tuple[str | None, Settings]:
     """The device and the connection options under `distributed.comm.rdma`."""
     section = dask.config.get("distributed.comm.rdma", None) or {}
     options = {name.replace("-", "_"): value for name, value in section.items()}
+    for name in _DURATIONS:
+        if isinstance(options.get(name), str):  # such as "30s", as everywhere in Dask
+            options[name] = parse_timedelta(options[name])
     device = options.pop("device", None)
     return device, Settings(_DEFAULTS | options, "dask")
 

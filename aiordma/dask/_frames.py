@@ -10,7 +10,7 @@ from .._engine import byte_view
 from ..messages import Connection
 
 # A frame up to this size rides in the first message. A larger one is a message of its own, which
-# the peer reads from where it is into the buffer that Dask will keep.
+# the peer receives into the buffer that Dask will keep.
 SMALL_FRAME = 16 << 10
 _COUNT = struct.Struct("!I")
 

@@ -163,9 +163,12 @@ async def test_options_come_from_dasks_configuration(comm):
     import dask
 
     connector = comm.registry.get_backend("rdma").get_connector()
-    with dask.config.set({"distributed.comm.rdma": {"secret": "key", "send-depth": 16}}):
+    options = {"secret": "key", "send-depth": 16, "keepalive": "2m", "busy-poll": "50us"}
+    with dask.config.set({"distributed.comm.rdma": options}):
         listener = await comm.listen("rdma://127.0.0.1", lambda end: end.close())
-        await (await comm.connect(listener.contact_address)).close()
+        ours = await comm.connect(listener.contact_address)
+        await ours.close()
+    assert ours._connection._keepalive_seconds == 120
     with pytest.raises(aiordma.ConnectError, match="secret"):
         await connector.connect(listener.contact_address.removeprefix("rdma://"))
     listener.stop()
