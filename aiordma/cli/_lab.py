@@ -1,20 +1,21 @@
 """``aiordma lab``: run a command on Soft-RoCE."""
 
-import re
 import signal
 import sys
 from pathlib import Path
 
 import click
 
+from aiordma._core.options import byte_count
+
 _MIN_MEMORY_MIB = 256
 
 
 def _mebibytes(context: click.Context, parameter: click.Parameter, text: str) -> int:
-    match = re.fullmatch(r"(\d+)([MG])(?:i?B)?", text, re.IGNORECASE)
-    if not match:
-        raise click.BadParameter(f"{text!r} is not a size such as 512M or 2G.")
-    size = int(match[1]) * (1024 if match[2] in "Gg" else 1)
+    try:
+        size = byte_count("it", text) >> 20
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a size such as 512M or 2G.") from None
     if size < _MIN_MEMORY_MIB:
         raise click.BadParameter(f"a guest needs at least {_MIN_MEMORY_MIB}M.")
     return size

@@ -1,6 +1,6 @@
 """Options that several subcommands share."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,7 +14,13 @@ device_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
 
 
-class Size(click.ParamType[int]):
+if TYPE_CHECKING:
+    _IntegerType = click.ParamType[int]
+else:
+    _IntegerType = click.ParamType  # which is not generic in click 8.2
+
+
+class Size(_IntegerType):
     """A number of bytes, or text such as `64k` or `1MiB`."""
 
     name = "size"

@@ -2,12 +2,14 @@
 
 import json
 import os
+import runpy
 from importlib.metadata import version
 
+import click
 import pytest
 from click.testing import CliRunner
 
-from aiordma.cli import _kinds, main
+from aiordma.cli import _kinds, _options, main
 
 
 def aiordma(*words):
@@ -30,6 +32,8 @@ def test_version():
         ("bench --loop curio", "asyncio"),
         ("bench --port 7000", "needs a HOST or --listen"),
         ("bench 127.0.0.1 --port 0", "the port that the server printed"),
+        ("bench 127.0.0.1:7000", "127.0.0.1 --port 7000"),
+        ("bench --listen [::1]:7000", "[::1] --port 7000"),
         ("bench 127.0.0.1 --listen 127.0.0.1", "is for the client"),
         ("bench --listen 127.0.0.1 --json", "is for the client"),
     ],
@@ -38,6 +42,11 @@ def test_a_wrong_option_is_a_usage_error(words, complaint):
     result = aiordma(*words.split())
     assert (result.exit_code, result.stdout) == (2, "")
     assert complaint in result.stderr
+
+
+def test_it_loads_where_clicks_types_are_not_generic(monkeypatch):
+    monkeypatch.setattr(click, "ParamType", type("ParamType", (), {}))  # as in click 8.2
+    runpy.run_path(_options.__file__)
 
 
 def test_devices_says_that_soft_is_not_rdma():

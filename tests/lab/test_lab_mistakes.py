@@ -32,6 +32,7 @@ def programs(tmp_path, monkeypatch):
         (["--timeout", "-1", "true"], "'--timeout'"),
         (["--memory", "plenty", "true"], "such as 512M or 2G"),
         (["--memory", "64M", "true"], "at least 256M"),
+        (["--memory", "0.1 GiB", "true"], "at least 256M"),
         (["--kernel", "/no/such/vmlinuz", "true"], "does not exist"),
         (["--writable", __file__, "true"], "is a file"),
     ],

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 
 import click
 from click.core import ParameterSource
@@ -18,11 +19,22 @@ from .wire import MAX_BULK_SIZE, MAX_SECONDS, MAX_SIZE, Plan
 _progress = functools.partial(click.echo, err=True)
 
 
+def _without_port(
+    context: click.Context, parameter: click.Parameter, host: str | None
+) -> str | None:
+    if match := re.fullmatch(r"([^:]*|\[.*\]):(\d+)", host or ""):
+        raise click.BadParameter(
+            f"give the port by itself: {match[1] or '0.0.0.0'} --port {match[2]}"
+        )
+    return host
+
+
 @click.command(context_settings={"show_default": True})
-@click.argument("host", required=False)
+@click.argument("host", required=False, callback=_without_port)
 @click.option(
     "--listen",
     metavar="ADDRESS",
+    callback=_without_port,
     help="Be the server, for one client. 0.0.0.0 means every RDMA port.",
 )
 @click.option(
