@@ -161,6 +161,11 @@ class Transport(_FlowControl):
     def _start_sending(self) -> None:
         if self._task is None:
             self._task = _SendingTask(self._send(), self._loop, self._linger)
+            self._task.add_done_callback(self._on_task_end)
+
+    def _on_task_end(self, task: asyncio.Task[None]) -> None:
+        if task.cancelled():  # perhaps before its first step, when it can catch nothing
+            self.abort()
 
     def _linger(self) -> bool:
         """The loop is shutting down. If this has been closed, it gets a grace in which to flush."""
@@ -187,7 +192,7 @@ class Transport(_FlowControl):
                 self._force_close(None)
         except RdmaError as error:
             self._on_send_failure(error)
-        except BaseException:  # the loop is shutting down
+        except BaseException:
             self.abort()
             raise
         finally:

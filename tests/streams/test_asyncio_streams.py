@@ -194,6 +194,18 @@ async def test_a_closed_transport_has_its_grace_to_flush_when_the_program_ends(i
             assert isinstance(await theirs.lost, ConnectionResetError)
 
 
+async def test_a_half_closed_transport_ends_when_its_sending_is_cancelled_before_it_began():
+    async with readers_and_writers() as ((reader, writer), (_, their_writer)):
+        their_writer.write_eof()
+        await reader.read()
+        before = asyncio.all_tasks()
+        writer.write(bytes(10_000))
+        (sending,) = asyncio.all_tasks() - before
+        sending.cancel()
+        await asyncio.wait([sending])
+        assert writer.is_closing()
+
+
 async def test_a_buffered_protocol_gets_what_fits_and_can_pause_between():
     class Nibbler(Recorder, asyncio.BufferedProtocol):
         def get_buffer(self, hint):
