@@ -90,7 +90,8 @@ _CAUSES = {
     Status.WR_FLUSH_ERR: "the QP entered the error state and the NIC gave no reason. The peer "
     "may have used a wrong rkey, range or size, which its own error says; or the link was down",
     Status.REM_INV_REQ_ERR: "the peer found the request invalid. Most often the message is larger "
-    "than the receive posted for it: raise the peer's recv_size, or use aiordma.messages",
+    "than the receive posted for it: raise the peer's recv_size, or use aiordma.messages. "
+    "After a one-sided operation, the peer's QP or region does not allow that kind",
     Status.REM_ACCESS_ERR: "the peer refused the rkey or the range. Check that its region is "
     "still open, is on this connection's device, and was registered with the access= needed",
     Status.REM_OP_ERR: "the peer's NIC could not carry out the request. Check its receive "

@@ -121,7 +121,10 @@ class Faults:
         port.overrun()
 
     def remove_device(self) -> None:
-        """Unplug the NIC. A device opened after that has been noticed gets a new one."""
+        """Unplug the NIC. A device opened after that has been noticed gets a new one.
+
+        A listener with no `Device` goes on, as one on a wildcard address does on real verbs.
+        """
         self._nic.events.put((AsyncEvent.DEVICE_FATAL, 0))
 
     def limit_locked_memory(self, nbytes: int | str | None) -> None:
