@@ -20,7 +20,7 @@ cdef inline int64_t monotonic_ns() noexcept:
 cdef class Reactor:
     cdef readonly object loop
     cdef object asyncio_loop
-    cdef object scheduled_tick, loop_getter
+    cdef object scheduled_tick, loop_getter, resolved_future
     cdef list doorbells   # send queues with requests built but not posted
     cdef list active      # CQs that are owed a turn
     cdef list deliveries  # QPs with news for a layer above
@@ -37,6 +37,9 @@ cdef class Reactor:
         self.asyncio_loop = loop.asyncio_loop
         self.scheduled_tick = self._on_schedule
         self.loop_getter = itertools.repeat(self.asyncio_loop).__next__
+        if self.asyncio_loop is not None:
+            self.resolved_future = self.asyncio_loop.create_future()
+            self.resolved_future.set_result(None)
         self.spinner = Spinner(self)
         self.doorbells, self.active, self.deliveries, self.woken = [], [], [], []
 

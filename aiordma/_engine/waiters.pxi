@@ -75,7 +75,8 @@ cdef class Waiter:
             return
         PyContext_Enter(context)
         try:
-            callback(self)
+            # A task asks what it is given for its result, and has a short way for a real future.
+            callback(self if self.state == CANCELLED else self.reactor.resolved_future)
         finally:
             PyContext_Exit(context)
 
