@@ -12,6 +12,10 @@ SOURCES = [
     "aiordma/_drivers/verbs/binding.pyx",
     "aiordma/_drivers/ports.pyx",
     "aiordma/messages/_protocol.py",
+    "aiordma/rpc/_caller.py",
+    "aiordma/rpc/_channel.py",
+    "aiordma/rpc/_codec.py",
+    "aiordma/rpc/_dispatcher.py",
 ]
 FLAGS = ["-g1", "-fno-plt", "-fno-semantic-interposition", "-Wno-array-bounds"]
 if "-O" not in os.environ.get("CFLAGS", ""):

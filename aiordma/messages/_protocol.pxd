@@ -1,5 +1,3 @@
-# C types for _protocol.py, which every message passes through twice.
-
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
@@ -9,16 +7,13 @@ cdef list _WHOLE_HEADERS
 
 @cython.final
 cdef class Protocol:
-    cdef readonly object ours, theirs, inbox
-    cdef public object on_arrival
-    cdef object _emit, _on_room, _on_end, _on_audit, _newest, _missing
-    cdef readonly bint has_ended, _awaits_pong
-    cdef public bint is_mute, wants_room
-    cdef readonly Py_ssize_t body_bytes, whole_limit
-    cdef readonly int64_t credits, offers_out, _offers_in, _owed
-    cdef int64_t _max_size, _their_window, _half_window, _allowance
-    cdef uint64_t _next_audit
-    cdef readonly uint64_t frames_sent, messages_received, bytes_received
+    cdef public object ours, theirs, inbox, on_arrival
+    cdef public object _emit, _on_room, _on_end, _on_audit, _newest, _missing
+    cdef public bint has_ended, _awaits_pong, is_mute, wants_room
+    cdef public Py_ssize_t body_bytes, whole_limit
+    cdef public int64_t credits, offers_out, _offers_in, _owed
+    cdef public int64_t _max_size, _their_window, _half_window, _allowance
+    cdef public uint64_t _next_audit, frames_sent, messages_received, bytes_received
     cdef public uint64_t messages_sent, bytes_sent
 
     cpdef bint try_send(self, data) except -1
@@ -29,4 +24,4 @@ cdef class Protocol:
 
     @cython.locals(data=bytes)
     cpdef bytes take_whole(self)
-    cdef _repay(self)
+    cpdef _repay(self)

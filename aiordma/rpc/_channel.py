@@ -1,6 +1,6 @@
 """RPC frames on a connection: each is handed on as it arrives, from the loop's own callback."""
 
-from typing import Protocol
+import typing
 
 from .._errors import RdmaError
 from ..messages._connection import Connection
@@ -12,7 +12,7 @@ from ._frames import ATTACHED, HEADER, Attachments, parse_rest, split_rest
 _HEADER_BYTES = HEADER.size
 
 
-class End(Protocol):
+class End(typing.Protocol):
     """A client or a server's session. All but the last may raise `Violation`."""
 
     def _on_frame(self, kind: int, call_id: int, body: bytes, attachments: Attachments) -> None: ...
@@ -30,6 +30,7 @@ class Channel:
         self._connection = connection
         self._protocol = connection._protocol
         self._end = end
+        self._on_frame = end._on_frame
         self._is_fetching = False
         self._has_ended = False
 
@@ -64,9 +65,9 @@ class Channel:
                 kind, call_id = HEADER.unpack_from(frame)
                 if kind & ATTACHED:
                     body, attachments = split_rest(kind, frame[_HEADER_BYTES:])
-                    self._end._on_frame(kind ^ ATTACHED, call_id, body, attachments)
+                    self._on_frame(kind ^ ATTACHED, call_id, body, attachments)
                 else:
-                    self._end._on_frame(kind, call_id, frame[_HEADER_BYTES:], ())
+                    self._on_frame(kind, call_id, frame[_HEADER_BYTES:], ())
         except Violation as violation:
             self._drop(violation)
         if connection._error is not None and not self._has_ended:
@@ -114,7 +115,7 @@ class Channel:
                         return
                 wanted = parser.send(store)
         except StopIteration as done:
-            self._end._on_frame(kind & ~ATTACHED, call_id, *done.value)
+            self._on_frame(kind & ~ATTACHED, call_id, *done.value)
         except RdmaError as error:
             if await receiver.skip(message):
                 self._end._on_unreadable(kind & ~ATTACHED, call_id, error)

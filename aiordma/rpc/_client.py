@@ -1,6 +1,5 @@
 """The calling side."""
 
-import copy
 from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -10,54 +9,19 @@ from .._core.device import Device
 from .._core.options import duration
 from .._core.resource import Resource, factory
 from .._core.runtime import current_runtime
-from .._engine import WaitQueue
-from .._errors import ClosedError, ConnectError, RdmaError
+from .._errors import ClosedError, ConnectError
 from ..messages._connect import dial, late_error
 from ..messages._connection import Connection
 from ..messages._options import ConnectionOptions
-from ..messages._wire import Violation
-from ._channel import Channel
-from ._codec import UNTYPED, Malformed, Packer, Unpacker, unpacker_for
-from ._frames import (
-    CALL,
-    CANCEL,
-    END,
-    ERROR,
-    HEADER,
-    ITEM,
-    KEYWORDS,
-    RESULT,
-    STREAM,
-    STREAM_WINDOW,
-    WELCOME,
-    Attachments,
-    Frame,
-    name_field,
-    parse_error,
-)
+from ._caller import Caller
+from ._codec import UNTYPED, Unpacker, unpacker_for
+from ._frames import STREAM
 from ._options import settings_of
 from ._peer import Peer
 from ._stream import Stream
 
-_REMEMBERED_NAMES = 1024
 
-
-class OpenCall:
-    """A call or a stream, from its request until the server's last frame for it."""
-
-    result: tuple[bytes, Attachments] | None = None
-    items: deque[tuple[bytes, Attachments]] | None = None  # only a stream has them
-    window = STREAM_WINDOW
-    error: Exception | None = None
-    is_over = False  # for its caller, who may have given up before the server knows
-    is_being_sent = False
-
-    def __init__(self, call_id: int, changes: WaitQueue) -> None:
-        self.id = call_id
-        self.changes = changes
-
-
-class Client(Peer, Resource):
+class Client(Caller, Peer, Resource):
     """A connection to a server, from `connect`. Any number of tasks may call at once.
 
     Closing it fails the open calls with `ClosedError`, and cancels their handlers.
@@ -69,76 +33,11 @@ class Client(Peer, Resource):
     """
 
     def __init__(self, connection: Connection) -> None:
+        Caller.__init__(self, connection)
         Peer.__init__(self, connection)
         Resource.__init__(self, connection._runtime)
-        self._packer = Packer()
-        self._names: dict[str, bytes] = {}
-        self._calls: dict[int, OpenCall] = {}
-        self._last_id = 0
-        self._line = self._runtime.wait_queue()  # callers beyond the server's `max_calls`
-        self._streams: set[int] = set()
-        self._stream_line = self._runtime.wait_queue()
-        self._always_yields = self._runtime.loop.asyncio_loop is None
-        self._error: RdmaError | None = None
-        self._channel = Channel(connection, self, max_calls=0)  # until the server's welcome
         connection._qp._parts.insert(0, self)  # so that closing its device closes it
         self._channel.start()
-
-    async def call(
-        self,
-        method: str,
-        /,
-        *args: Any,
-        kwargs: Mapping[str, Any] | None = None,
-        timeout: float | None = None,
-        returns: Any = Any,
-    ) -> Any:
-        """Call a method and give its result. Cancelling, or the timeout, cancels the handler.
-
-        The handler may have run by then, and runs on until the cancellation reaches it.
-
-        Args:
-            method: Its name.
-            *args: Its positional arguments. Leave buffers and arrays alone until the call ends.
-            kwargs: Its keyword arguments.
-            timeout: Seconds for all of it, waiting for a place included.
-            returns: A type to check the result against, and to convert it to.
-
-        Raises:
-            RemoteError: The handler raised, or the server refused the call.
-            TimeoutError: The timeout passed.
-            PeerClosedError: The server has stopped in good order, and the call did not run.
-            ConnectionLostError, ClosedError: The connection has ended. The call may have run.
-            RdmaError: The result is not a `returns`, or there is no memory for it.
-            TypeError, ValueError: An argument cannot be sent, or they are past `max_size`.
-        """
-        if timeout is not None:
-            deadline = self._runtime.loop.timeout(duration("timeout", timeout))
-            try:
-                async with deadline:
-                    return await self.call(method, *args, kwargs=kwargs, returns=returns)
-            except TimeoutError:
-                raise TimeoutError(f"{method}() gave no result in {timeout:g} seconds") from None
-        unpacker = UNTYPED if returns is Any else unpacker_for(returns)
-        call, frame = self._prepare(CALL, method, args, kwargs)
-        must_wait = self._always_yields or len(self._calls) >= self._channel.max_calls or self._line
-        try:
-            if not must_wait and self._connection._protocol.try_send(frame):
-                self._calls[call.id] = call
-            else:
-                await self._send_in_turn(call, frame)
-            while not call.is_over:
-                await call.changes.wait()
-        except BaseException:
-            self._give_up(call)
-            raise
-        if call.result is None:
-            assert call.error is not None
-            raise copy.copy(call.error)
-        try:
-            return unpacker.unpack(*call.result)
-        except Malformed as error:
-            raise self._unusable(method, error) from None
 
     def stream(
         self,
@@ -156,7 +55,8 @@ class Client(Peer, Resource):
         if timeout is not None:
             duration("timeout", timeout)
         unpacker: Unpacker = UNTYPED if returns is Any else unpacker_for(returns)
-        call, frame = self._prepare(STREAM, method, args, kwargs)
+        call = self._new_call()
+        frame = self._request(STREAM, call, method, args, kwargs)
         call.items = deque()
         return Stream(self, method, call, frame, unpacker, timeout)
 
@@ -166,128 +66,8 @@ class Client(Peer, Resource):
     def __repr__(self) -> str:
         return f"<RPC client of {self._connection._where}>"
 
-    def _prepare(
-        self, kind: int, method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
-    ) -> tuple[OpenCall, Frame]:
-        self._connection._check_loop()
-        name = self._names.get(method)
-        if name is None:
-            name = name_field(method)
-            if len(self._names) < _REMEMBERED_NAMES:
-                self._names[method] = name
-        call_id = self._last_id = self._last_id + 1
-        if kwargs:
-            if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
-                raise TypeError("kwargs must be a mapping whose keys are strings")
-            frame = self._packer.frame(kind | KEYWORDS, call_id, name, (args, dict(kwargs)))
-        else:
-            frame = self._packer.frame(kind, call_id, name, args)
-        changes = WaitQueue(self._runtime.reactor, self._connection._qp.recv_cq)
-        return OpenCall(call_id, changes), frame
-
-    async def _send_in_turn(self, call: OpenCall, frame: Frame) -> None:
-        call.is_being_sent = True
-        try:
-            if call.items is not None:
-                await self._stream_line.until(self._has_room_for_stream)
-                self._streams.add(call.id)
-            await self._wait_for_place()
-            self._calls[call.id] = call
-            await self._connection.send(frame)
-        finally:
-            call.is_being_sent = False
-            if isinstance(frame, list):
-                frame.clear()  # or a traceback would keep the caller's buffers exported
-            if call.id not in self._calls:
-                self._free_stream_place(call)
-            elif call.is_over:
-                self._post_cancel(call)
-
-    def _has_room_for_stream(self) -> bool:
-        """Streams leave some places free, as their readers may make calls before they go on."""
-        most = max(1, self._channel.max_calls * 3 // 4)
-        return len(self._streams) < most or self._error is not None
-
-    def _free_stream_place(self, call: OpenCall) -> None:
-        if call.id in self._streams:
-            self._streams.remove(call.id)
-            self._stream_line.wake_one()
-
-    def _free_place(self, call: OpenCall) -> None:
-        del self._calls[call.id]
-        self._line.wake_one()
-        if call.items is not None:
-            self._free_stream_place(call)
-
-    async def _wait_for_place(self) -> None:
-        if self._line:
-            await self._line.wait()
-        elif (checkpoint := self._line.pace()) is not None:
-            await checkpoint
-        while len(self._calls) >= self._channel.max_calls:
-            if self._error is not None:
-                raise copy.copy(self._error)
-            await self._line.wait()
-
-    def _give_up(self, call: OpenCall, error: Exception | None = None) -> None:
-        """The call keeps its place until the server answers, so that the server's bound holds."""
-        if not call.is_over:
-            call.is_over, call.error = True, error
-            call.changes.wake_all()
-            if call.id in self._calls and not call.is_being_sent:  # it would overtake the request
-                self._post_cancel(call)
-
-    def _post_cancel(self, call: OpenCall) -> None:
-        if not self._runtime.reactor.forked:
-            self._channel.post(HEADER.pack(CANCEL, call.id))
-
-    def _unusable(self, method: str, error: Malformed) -> RdmaError:
-        return RdmaError(f"the result of {method}() is malformed or of the wrong type: {error!r}")
-
-    def _on_frame(self, kind: int, call_id: int, body: bytes, attachments: Attachments) -> None:
-        call = self._calls.get(call_id)
-        if kind in (RESULT, END, ERROR):
-            if call is None:
-                return  # a cancellation crossed the reply, and has been answered too
-            if kind != ERROR and (kind == END) == (call.items is None):
-                raise Violation("answered a call as a stream, or a stream as a call")
-            error = parse_error(body) if kind == ERROR else None
-            self._free_place(call)
-            if not call.is_over:
-                call.is_over, call.error = True, error
-                if kind == RESULT:
-                    call.result = body, attachments
-                call.changes.wake_all()
-        elif kind == ITEM:
-            if call is None or call.items is None or not call.window:
-                raise Violation("sent an item that was not asked for")
-            call.window -= 1
-            if not call.is_over:
-                call.items.append((body, attachments))
-                call.changes.wake_all()
-        elif kind == WELCOME and call_id and not self._channel.max_calls:
-            self._channel.max_calls = call_id
-            self._line.wake_all()
-        else:
-            raise Violation(f"sent an RPC frame of kind {kind}, which is malformed or unknown")
-
-    def _on_unreadable(self, kind: int, call_id: int, error: RdmaError) -> None:
-        if call := self._calls.get(call_id):
-            if kind != ITEM:
-                self._free_place(call)
-            self._give_up(call, error)
-
-    def _fail_calls(self, error: RdmaError) -> None:
-        self._error = error
-        self._channel.max_calls = 0  # so that new calls find the error
-        calls, self._calls = self._calls, {}
-        for call in calls.values():
-            self._give_up(call, error)
-        self._line.wake_all()
-        self._stream_line.wake_all()
-
     def _on_end(self) -> None:
-        self._fail_calls(self._connection._failure())
+        super()._on_end()
         self._clean_up()
 
     async def _wind_down(self) -> None:

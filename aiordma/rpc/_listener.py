@@ -1,6 +1,5 @@
 """A server at work on one port: taking clients in, and stopping."""
 
-import contextvars
 import copy
 import logging
 
@@ -8,8 +7,9 @@ from .._core.listen import ConnectRequest
 from .._core.options import duration
 from .._core.resource import Resource
 from ..messages._listen import Listener as MessageListener
+from ._dispatcher import UNWIND_SECONDS, Handlers
 from ._methods import Method
-from ._session import UNWIND_SECONDS, Connection
+from ._session import Connection
 
 logger = logging.getLogger("aiordma")
 
@@ -38,16 +38,12 @@ class Listener(Resource):
         super().__init__(door._runtime)
         self.host, self.port = door.host, door.port
         self._door = door
-        self._methods = methods
+        self._handlers = Handlers(self._runtime, methods, max_handlers)
         self._max_connections = max_connections
         self._max_calls = max_calls
-        self._free_handlers = max_handlers
-        self._handler_line = self._runtime.wait_queue()
         self._grace = grace
-        self._context = contextvars.copy_context()
         self._connections: dict[Connection, None] = {}  # each until its last handler has ended
         self._changes = self._runtime.wait_queue()
-        self._is_stopping = False
         door._origin = None
         door._on_news = self._take_clients
         door._qps._on_request = self._screen
@@ -96,26 +92,21 @@ class Listener(Resource):
             connection = Connection(self._door._ready.popleft(), self)
             self._connections[connection] = None
             connection._start()
-        if self._door.closed and not self._is_stopping:  # by its device
+        if self._door.closed and not self._handlers.is_stopping:  # by its device
             self.abort()
         elif self._door._qps._cause is not None:
             self._changes.wake_all()
 
-    async def _wait_for_handler(self) -> None:
-        await self._handler_line.wait()
-        while self._free_handlers <= 0:
-            await self._handler_line.wait()
-
-    def _free_handler(self) -> None:
-        self._free_handlers += 1
-        self._handler_line.wake_one()
+    def _refuse_calls(self) -> None:
+        self._handlers.is_stopping = True
+        self._handlers.drop_spare()
+        self._door.abort()
 
     def _is_idle(self) -> bool:
         return not any(connection._tasks for connection in self._connections)
 
     async def _wind_down(self) -> None:
-        self._is_stopping = True
-        self._door.abort()
+        self._refuse_calls()
         if not await self._changes.until(self._is_idle, seconds=self._grace):
             for connection in list(self._connections):
                 connection._cancel_all()
@@ -126,8 +117,7 @@ class Listener(Resource):
         await self._changes.until(lambda: not self.connections)
 
     def _release(self) -> None:
-        self._is_stopping = True
-        self._door.abort()
+        self._refuse_calls()
         for connection in list(self._connections):
             connection.abort()
         self._changes.wake_all()

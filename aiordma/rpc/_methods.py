@@ -13,7 +13,6 @@ from ._frames import Attachments
 
 _FIXED_ARRAY = 0x90  # MessagePack's first byte for an array of up to 15, plus its length
 _WITH_KEYWORDS = Unpacker(tuple[list[Any], dict[str, Any]])
-_NO_KEYWORDS: dict[str, Any] = {}
 
 
 class Method:
@@ -38,7 +37,7 @@ class Method:
                     f"the annotation of {parameter.name!r} in {name!r} cannot be checked: {error}"
                 ) from None
         # The usual call decodes and checks in one step, with a decoder for its number of arguments.
-        self._by_first_byte: dict[bytes, Unpacker] = {}
+        self.by_first_byte: dict[bytes, Unpacker] = {}
         positional = [
             kinds[parameter.name]
             for parameter in self._signature.parameters.values()
@@ -50,17 +49,12 @@ class Method:
             except TypeError:
                 continue
             kind = tuple.__class_getitem__(tuple(positional[:count]))
-            self._by_first_byte[bytes([_FIXED_ARRAY + count])] = Unpacker(kind)
+            self.by_first_byte[bytes([_FIXED_ARRAY + count])] = Unpacker(kind)
 
     def arguments(
         self, body: bytes, attachments: Attachments, has_keywords: bool
     ) -> tuple[Sequence[Any], dict[str, Any]]:
         """Raises `Refusal`."""
-        if not (attachments or has_keywords) and (unpacker := self._by_first_byte.get(body[:1])):
-            try:
-                return unpacker.unpack(body, ()), _NO_KEYWORDS
-            except Malformed:
-                pass  # the long way names the argument
         try:
             value = UNTYPED.unpack(body, attachments)
             args, kwargs = _WITH_KEYWORDS.convert(value if has_keywords else (value, {}))

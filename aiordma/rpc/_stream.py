@@ -10,7 +10,8 @@ from ._codec import Malformed, Unpacker
 from ._frames import COUNT, HEADER, MORE, STREAM_WINDOW, Frame
 
 if TYPE_CHECKING:
-    from ._client import Client, OpenCall
+    from ._caller import OpenCall
+    from ._client import Client
 
 _GRANT = STREAM_WINDOW // 2
 

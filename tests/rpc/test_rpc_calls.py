@@ -356,7 +356,7 @@ async def test_waiting_streams_leave_room_for_calls(serve):
         for _ in range(5):
             tasks.start_soon(read_and_call)
     assert len(finished) == 5
-    assert listener._free_handlers == 1
+    assert listener._handlers.free == 1
 
 
 @pytest.mark.parametrize("behind", ["a large call", "the last place"])
@@ -422,7 +422,7 @@ async def test_a_graceful_stop_lets_running_calls_finish(serve):
             await until(lambda: gate.entered)
             tasks.start_soon(listener.aclose)
             tasks.start_soon(listener.wait_closed)
-            await until(lambda: listener._is_stopping)
+            await until(lambda: listener._handlers.is_stopping)
             with pytest.raises(rpc.RemoteError, match=r"aiordma\.Unavailable"):
                 await client.call("add", 1)
             with pytest.raises(ConnectError):
@@ -436,7 +436,7 @@ async def test_a_graceful_stop_lets_running_calls_finish(serve):
 
 @pytest.mark.asyncio_only  # trio's cancellation cannot be missed
 async def test_a_handler_that_misses_its_cancellation_gets_another(serve, monkeypatch):
-    monkeypatch.setattr("aiordma.rpc._session.UNWIND_SECONDS", 0.01)
+    monkeypatch.setattr("aiordma.rpc._dispatcher.UNWIND_SECONDS", 0.01)
     gate = Gate()
 
     async def forgetful():

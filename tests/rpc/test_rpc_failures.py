@@ -286,7 +286,7 @@ async def test_a_hundred_clients_under_cancellation_and_kills(serve, rdma_device
     def in_use():
         fds, rdma = footprint()
         fds = [fd for fd in fds if fd != "/dev/null"]  # libuv opens a spare with its first pipe
-        return fds, rdma, set(rdma_device._runtime.resources), listener._free_handlers
+        return fds, rdma, set(rdma_device._runtime.resources), listener._handlers.free
 
     script = Path(__file__).with_name("storm_clients.py")
     async with serve(reverse, handshake_timeout=100, keepalive=None) as (client, listener):

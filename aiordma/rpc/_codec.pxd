@@ -1,0 +1,21 @@
+cimport cython
+
+cdef frozenset _BUFFERS, _SEARCHED
+cdef Py_ssize_t INLINE_BUFFER_BYTES, SEARCHED_VALUES
+
+
+@cython.final
+cdef class Packer:
+    cdef public object _encode
+    cdef public list _attachments
+    cdef public Py_ssize_t _search_budget
+
+    cpdef frame(self, kind, call_id, bytes prefix, value)
+    cpdef _detach(self, value)
+
+
+@cython.final
+cdef class Unpacker:
+    cdef public object _kind, _decode
+
+    cpdef unpack(self, body, attachments)
