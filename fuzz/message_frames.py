@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 
 import atheris
+import from_source  # noqa: F401
 
 with atheris.instrument_imports(include=["aiordma.messages"]):
     from aiordma import RemoteRegion

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import atheris
+import from_source  # noqa: F401
 import numpy as np
 from msgspec.msgpack import Ext, encode
 

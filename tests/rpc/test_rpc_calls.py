@@ -163,6 +163,28 @@ async def test_handlers_know_their_connection_and_the_listeners_context(serve):
         rpc.current_connection()
 
 
+@pytest.mark.asyncio_only
+async def test_each_call_has_a_task_and_a_context_of_its_own_and_none_is_left(serve):
+    name, tasks = contextvars.ContextVar("name", default="unset"), []
+
+    async def mark():
+        tasks.append(asyncio.current_task())
+        found = name.get()
+        name.set("set by an earlier call")
+        return found
+
+    before = asyncio.all_tasks()
+    async with serve(mark) as (client, listener):
+        assert [await client.call("mark") for _ in range(3)] == ["unset"] * 3
+        assert len(set(tasks)) == 3
+        (spare,) = asyncio.all_tasks() - before
+        spare.cancel()
+        await asyncio.wait([spare])
+        assert await client.call("mark") == "unset"
+        await listener.aclose()
+        await until(lambda: not asyncio.all_tasks() - before)
+
+
 async def test_an_exception_reaches_the_caller_and_the_log(serve, caplog, monkeypatch):
     # Keep the lone surrogate out of pytest's report, which xdist could not encode.
     monkeypatch.setattr(logging.getLogger("aiordma"), "propagate", False)
