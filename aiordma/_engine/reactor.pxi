@@ -87,6 +87,8 @@ cdef class Reactor:
             self.turn_cqs()
             while len(self.active) == 1 and self.spinner.poll(self.active[0]):
                 pass
+            if self.active and not (self.woken or self.deliveries):
+                sched_yield()  # polling in vain, perhaps on the CPU that the peer needs
             self.deliver()
             self.resume_tasks()
             self.ring_doorbells()
