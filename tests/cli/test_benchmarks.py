@@ -58,6 +58,7 @@ def test_roce(tmp_path):
     assert len(measured(tmp_path, "roce.py", "--only", "round-trip,qp,ibv_rc_pingpong")) == 2
 
 
+@pytest.mark.soft
 def test_a_short_soak(tmp_path):
     run("soak.py", "--operations", "1", "--seed", "1", "--json", tmp_path / "saved.json")
     saved = json.loads((tmp_path / "saved.json").read_text())

@@ -9,6 +9,8 @@ from click.testing import CliRunner
 from aiordma.cli import main
 from aiordma.testing._lab import LabError, Options, _host, _kernel, run
 
+pytestmark = pytest.mark.soft
+
 
 def options(*writable: Path) -> Options:
     return Options(hosts=1, timeout=1, cpus=1, memory_mib=256, kernel=None, writable=writable)
