@@ -166,8 +166,9 @@ async def test_results_that_are_ready_do_not_starve_the_loop():
             others_ran.set()
 
         tasks.start_soon(other)
-        # It yields every 64 results; the first time, to a callback that may be ahead of `other`.
-        for _ in range(2 * 64 + 1):
+        # Each of the reactor's callbacks gives up to 65 results. Besides the present one, two may
+        # come before `other`: one that was scheduled already, and the channel's reader.
+        for _ in range(3 * 65 + 1):
             await b.recv()
         assert others_ran.is_set()
 
