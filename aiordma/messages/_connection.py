@@ -336,11 +336,10 @@ class Connection(Resource):
         self._qp._start_closing()
         await self._qp._progress.until(self._qp._has_sent_all, seconds=seconds)
 
-    def _has_sent_all(self) -> bool:
-        return not (self._sender.line or self._sender.posted)
-
     async def _until_sent(self) -> None:
-        await self._changes.until(lambda: self._error or self._has_sent_all(), seconds=self._grace)
+        await self._changes.until(
+            lambda: self._error or self._sender.is_idle(), seconds=self._grace
+        )
 
     async def _wind_down(self) -> None:
         self._is_closing = True

@@ -40,6 +40,9 @@ class Sender:
         self.posted.append(data)
         self.on_room()
 
+    def is_idle(self) -> bool:
+        return not (self.line or self.posted)
+
     def on_room(self) -> None:
         protocol = self._protocol
         while len(self.offers) > protocol.offers_out:
@@ -59,7 +62,7 @@ class Sender:
             protocol.send_whole(whole)
             turn.wake_all()
         protocol.wants_room = bool(self.line or self.posted or self.offers)
-        if not (self.line or self.posted):
+        if self.is_idle():
             self._connection._changes.wake_all()
 
     def on_end(self) -> None:
@@ -105,7 +108,7 @@ class Sender:
         sources = list(map(self._source, data if isinstance(data, list | tuple) else (data,)))
         size = sum(map(len, sources))
         if size > protocol.theirs.max_size:
-            del sources
+            del sources  # as in `send`, for the traceback
             raise ValueError(
                 f"a message of {size} bytes is past the peer's max_size of "
                 f"{protocol.theirs.max_size}. Raise that, or send less at a time."

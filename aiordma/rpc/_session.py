@@ -61,7 +61,7 @@ class Connection(Dispatcher, Peer):
     async def _dismiss(self) -> None:
         """An orderly close tells the client that the calls with no answer never ran."""
         await self._connection._until_sent()
-        if self._unanswered or not self._connection._has_sent_all():
+        if self._unanswered or not self._connection._sender.is_idle():
             self.abort()
         await self._connection.aclose()
 
