@@ -75,6 +75,9 @@ def test_one_input(raw: bytes) -> None:
     for has_keywords in False, True:
         with suppress(Refusal):
             METHOD.arguments(body, attachments, has_keywords)
+    if unpacker := METHOD.by_first_byte.get(body[:1]):
+        with suppress(Malformed):
+            unpacker.unpack(body, ())
     with suppress(Malformed):
         value = UNTYPED.unpack(body, attachments)
         for array in value if isinstance(value, list) else ():

@@ -228,6 +228,18 @@ def test_every_kind_of_parameter_is_checked():
             arguments(*args, **kwargs)
 
 
+def test_the_one_step_decoders_check_as_much():
+    def decoded(*args):
+        body, _ = wire(args)
+        return Method("f", everything).by_first_byte[body[:1]].unpack(body, ())
+
+    assert decoded(1) == (1,)
+    assert decoded(1, "x") == (1, "x")
+    for args in (0,), (1, "y"):
+        with pytest.raises(Malformed):
+            decoded(*args)
+
+
 def test_a_handler_is_checked_when_it_is_registered():
     async def opaque(things: list[subprocess.Popen]): ...
 
