@@ -29,6 +29,7 @@ printf '[%s]' "$@" "$ODD" "$PWD" "$(cat)" "$(ulimit -l)" "$AIORDMA_LAB"
 echo
 echo "routes: $(ip route show default; ip -6 route show default)"
 echo links: $(ls /sys/class/net)
+echo cpu: $(grep -ow 'avx2\\|fma' /proc/cpuinfo | sort -u)
 echo complaint >/dev/stderr
 echo guest >discarded
 echo guest >kept,too/file
@@ -93,7 +94,8 @@ def test_a_command_runs_on_soft_roce_as_if_it_ran_here(tmp_path):
     # On a first run, a note about fetching the kernel comes before it.
     assert result.stderr.splitlines()[-1] == b"complaint"
     seen = [*arguments, "a='b'\n", directory, "typed", "unlimited", "1"]
-    start = "earlier\n" + "".join(f"[{each}]" for each in seen) + "\nroutes: \nlinks: lab0 lo\n"
+    machine = "routes: \nlinks: lab0 lo\ncpu: avx2 fma\n"
+    start = "earlier\n" + "".join(f"[{each}]" for each in seen) + "\n" + machine
     output = os.fsdecode(log.read_bytes())
     assert output[: len(start)] == start
     assert output[len(start) :].splitlines() == [str(n + 1) for n in range(200000)]
