@@ -2,10 +2,11 @@
 
 import asyncio
 import importlib
+from contextlib import AsyncExitStack
 from functools import partial
 from time import perf_counter
 
-from harness import null_device
+from harness import null_device, null_layers
 from harness.contenders import SMALL, Run, in_flight
 from harness.report import Report, Row, Target, Test, make_parser, progress, select
 from harness.rounds import interleave
@@ -18,11 +19,17 @@ TIMER = 0.001
 OURS = ["write-64-tasks", "write-1-task", "write_many-list", "write_many-pages"]
 TESTS = {
     "time": Test("time per operation"),
+    "round-trip": Test("64 B round trip, both ends on one loop"),
     "doorbells": Test("doorbells per operation", ""),
     "lateness": Test("lateness of a 1 ms timer, p99", "ms"),
 }
 FUTURE = Row("time", "future")
-ROWS = [FUTURE, *(Row(test, name) for test in TESTS for name in OURS)]
+TIMES = [
+    FUTURE,
+    *(Row("time", name) for name in OURS),
+    *(Row("round-trip", layer) for layer in ("qp", "messages", "rpc")),
+]
+ROWS = [*TIMES, *(Row(test, name) for test in ("doorbells", "lateness") for name in OURS)]
 TARGETS = [
     Target(Row("time", "write-64-tasks"), 1.5, FUTURE),
     Target(Row("time", "write_many-list"), 0.2, FUTURE),
@@ -124,11 +131,13 @@ def main() -> None:
     with asyncio.Runner(loop_factory=new_loop) as runner:
         qp = runner.run(open_qp())
         runs = runner.run(prepare(qp))
+        tasks = AsyncExitStack()
+        runs |= runner.run(null_layers.round_trips(qp.device, dict(arguments.qp), tasks))
 
         def measure(name: str, count: int) -> float:
             return runner.run(timed(runs[name], count))
 
-        times = {row: partial(measure, row.contender) for row in report.rows if row.test == "time"}
+        times = {row: partial(measure, row.contender) for row in report.rows if row in TIMES}
         interleave(report, times, arguments)
         progress("doorbells and timers")
         for row in report.rows * arguments.rounds:
@@ -137,6 +146,7 @@ def main() -> None:
                 report.add(row, runner.run(doorbells(run, qp)))
             elif row.test == "lateness":
                 report.add(row, runner.run(lateness(run, arguments.seconds)) * 1e3)
+        runner.run(tasks.aclose())
         runner.run(qp.device.aclose())
     report.finish(arguments)
 

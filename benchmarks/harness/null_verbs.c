@@ -1,10 +1,11 @@
-/* The null device: a stand-in libibverbs whose work completes as it is posted. It moves no data and
- * has no peer, so what is left to measure is the caller. Arming is one-shot, on a real fd, and a
- * full CQ overruns. Receives complete only by a flush. For one thread. */
+/* The null device: a stand-in libibverbs whose work completes as it is posted. Reads and writes
+ * move no data, and a send is copied to a QP of the same process, so what is left to measure is the
+ * caller. Arming is one-shot, on a real fd, and a full CQ overruns. For one thread. */
 #include <errno.h>
 #include <infiniband/verbs.h>
 #include <stdbool.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -24,19 +25,28 @@ struct channel {
     struct cq *cqs;
 };
 
+struct receive {
+    uint64_t wr_id;
+    struct ibv_sge buffer;
+};
+
 struct qp {
     struct ibv_qp ibv;
     struct ibv_qp_cap cap;
-    unsigned receives;
-    uint64_t receive_ids[];
+    struct qp *next;
+    uint32_t peer_number;
+    uint64_t head, tail;
+    struct receive receives[];
 };
 
 static struct ibv_device device = {.name = "null"};
+static struct qp *qps;
 static uint32_t last_number;
 
 /* The data path */
 
-static void complete(struct ibv_cq *ibv, struct ibv_qp *qp, uint64_t wr_id, enum ibv_wc_opcode opcode)
+static void complete(struct ibv_cq *ibv, struct ibv_qp *qp, uint64_t wr_id, enum ibv_wc_opcode opcode,
+                     uint32_t nbytes)
 {
     struct cq *cq = (struct cq *)ibv;
     if (cq->tail - cq->head == (unsigned)ibv->cqe)
@@ -46,6 +56,7 @@ static void complete(struct ibv_cq *ibv, struct ibv_qp *qp, uint64_t wr_id, enum
             .wr_id = wr_id,
             .status = qp->state == IBV_QPS_ERR ? IBV_WC_WR_FLUSH_ERR : IBV_WC_SUCCESS,
             .opcode = opcode,
+            .byte_len = nbytes,
             .qp_num = qp->qp_num,
         };
     if (cq->armed) {
@@ -55,11 +66,41 @@ static void complete(struct ibv_cq *ibv, struct ibv_qp *qp, uint64_t wr_id, enum
     }
 }
 
+static struct receive *oldest_receive(struct qp *qp)
+{
+    return &qp->receives[qp->head % qp->cap.max_recv_wr];
+}
+
+static void complete_receive(struct qp *qp, uint32_t nbytes)
+{
+    complete(qp->ibv.recv_cq, &qp->ibv, oldest_receive(qp)->wr_id, IBV_WC_RECV, nbytes);
+    qp->head++;
+}
+
 static void flush_receives(struct qp *qp)
 {
-    for (unsigned i = 0; i < qp->receives; i++)
-        complete(qp->ibv.recv_cq, &qp->ibv, qp->receive_ids[i], IBV_WC_RECV);
-    qp->receives = 0;
+    while (qp->head != qp->tail)
+        complete_receive(qp, 0);
+}
+
+/* False if the peer has no receive that is large enough. */
+static bool deliver(struct qp *from, struct ibv_send_wr *wr)
+{
+    struct qp *to = qps;
+    uint32_t nbytes = 0;
+    while (to && to->ibv.qp_num != from->peer_number)
+        to = to->next;
+    if (!to || to->head == to->tail)
+        return false;
+    struct ibv_sge *buffer = &oldest_receive(to)->buffer;
+    for (struct ibv_sge *part = wr->sg_list; part < wr->sg_list + wr->num_sge; part++) {
+        if (part->length > buffer->length - nbytes)
+            return false;
+        memcpy((char *)buffer->addr + nbytes, (void *)part->addr, part->length);
+        nbytes += part->length;
+    }
+    complete_receive(to, nbytes);
+    return true;
 }
 
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
@@ -74,12 +115,13 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_
         [IBV_WR_ATOMIC_FETCH_AND_ADD] = IBV_WC_FETCH_ADD,
     };
     for (; wr; wr = wr->next) {
-        if (qp->state < IBV_QPS_RTS || wr->opcode > IBV_WR_ATOMIC_FETCH_AND_ADD) {
+        if (qp->state < IBV_QPS_RTS || wr->opcode > IBV_WR_ATOMIC_FETCH_AND_ADD ||
+            (wr->opcode == IBV_WR_SEND && qp->state == IBV_QPS_RTS && !deliver((struct qp *)qp, wr))) {
             *bad = wr;
             return EINVAL;
         }
         if (wr->send_flags & IBV_SEND_SIGNALED || qp->state == IBV_QPS_ERR)
-            complete(qp->send_cq, qp, wr->wr_id, opcodes[wr->opcode]);
+            complete(qp->send_cq, qp, wr->wr_id, opcodes[wr->opcode], 0);
     }
     return 0;
 }
@@ -88,11 +130,12 @@ static int post_recv(struct ibv_qp *ibv, struct ibv_recv_wr *wr, struct ibv_recv
 {
     struct qp *qp = (struct qp *)ibv;
     for (; wr; wr = wr->next) {
-        if (qp->receives == qp->cap.max_recv_wr) {
+        if (qp->tail - qp->head == qp->cap.max_recv_wr) {
             *bad = wr;
             return ENOMEM;
         }
-        qp->receive_ids[qp->receives++] = wr->wr_id;
+        qp->receives[qp->tail++ % qp->cap.max_recv_wr] =
+            (struct receive){wr->wr_id, wr->num_sge ? wr->sg_list[0] : (struct ibv_sge){0}};
     }
     if (ibv->state == IBV_QPS_ERR)
         flush_receives(qp);
@@ -280,18 +323,23 @@ int ibv_destroy_cq(struct ibv_cq *cq)
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 {
-    struct qp *qp = malloc(sizeof *qp + init->cap.max_recv_wr * sizeof *qp->receive_ids);
-    if (qp)
+    struct qp *qp = malloc(sizeof *qp + init->cap.max_recv_wr * sizeof *qp->receives);
+    if (qp) {
         *qp = (struct qp){
             .ibv = {.context = pd->context, .pd = pd, .send_cq = init->send_cq,
                     .recv_cq = init->recv_cq, .qp_num = ++last_number, .qp_type = init->qp_type},
             .cap = init->cap,
+            .next = qps,
         };
+        qps = qp;
+    }
     return (struct ibv_qp *)qp;
 }
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 {
+    if (mask & IBV_QP_DEST_QPN)
+        ((struct qp *)qp)->peer_number = attr->dest_qp_num;
     if (mask & IBV_QP_STATE)
         qp->state = attr->qp_state;
     if (qp->state == IBV_QPS_ERR)
@@ -309,4 +357,12 @@ int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask, struct i
     return 0;
 }
 
-int ibv_destroy_qp(struct ibv_qp *qp) { return free(qp), 0; }
+int ibv_destroy_qp(struct ibv_qp *qp)
+{
+    struct qp **link = &qps;
+    while (&(*link)->ibv != qp)
+        link = &(*link)->next;
+    *link = (*link)->next;
+    free(qp);
+    return 0;
+}
