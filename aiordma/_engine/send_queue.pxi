@@ -3,6 +3,8 @@
 cdef enum:
     MAX_SGES = 4
     MAX_CHAIN = 64
+    # When many tasks post in one turn, the NIC starts on this many while the others still run.
+    EARLY_CHAIN = 24
 
 cdef struct Request:
     abi.ibv_send_wr wr
@@ -216,7 +218,7 @@ cdef class SendQueue:
             self.qp.reactor.schedule()
 
     cdef inline bint ring_now_or_soon(self) except -1:
-        """Ring at once for an idle NIC; else once for all that is posted in this turn."""
+        """Ring at once for an idle NIC; else once for much of what is posted in this turn."""
         if (
             self.built - self.retired == <uint64_t>self.chain_length
             and not self.doorbell_is_due
@@ -224,6 +226,8 @@ cdef class SendQueue:
         ):
             self.ring()
             return True
+        if self.chain_length >= EARLY_CHAIN:
+            self.ring()
         self.ring_soon()
         return False
 
