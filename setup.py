@@ -11,6 +11,8 @@ SOURCES = [
     "aiordma/_engine/engine.pyx",
     "aiordma/_drivers/verbs/binding.pyx",
     "aiordma/_drivers/ports.pyx",
+    "aiordma/_loops/_asyncio.py",
+    "aiordma/messages/_exchange.py",
     "aiordma/messages/_protocol.py",
     "aiordma/rpc/_caller.py",
     "aiordma/rpc/_channel.py",

@@ -75,7 +75,7 @@ def test_one_input(raw: bytes) -> None:
     for has_keywords in False, True:
         with suppress(Refusal):
             METHOD.arguments(body, attachments, has_keywords)
-    if unpacker := METHOD.by_first_byte.get(body[:1]):
+    if body and (unpacker := METHOD.by_first_byte.get(body[0])):
         with suppress(Malformed):
             unpacker.unpack(body, ())
     with suppress(Malformed):

@@ -5,9 +5,9 @@ import asyncio
 import sniffio
 
 from ._asyncio import AsyncioLoop
-from .interface import Cancellable, Loop
+from .interface import Cancellable, Job, Loop
 
-__all__ = ["Cancellable", "Loop", "running_loop", "wrap_loop"]
+__all__ = ["Cancellable", "Job", "Loop", "running_loop", "wrap_loop"]
 
 
 def running_loop() -> object:

@@ -1,14 +1,14 @@
 """asyncio and uvloop."""
 
 import asyncio
-import contextvars
 import socket
 import threading
-from collections.abc import Callable, Coroutine
+from asyncio import Task, _get_running_loop
 from contextlib import AbstractAsyncContextManager, suppress
-from typing import Any, NoReturn
+from contextvars import Context, copy_context
+from typing import NoReturn
 
-from .interface import AddressInfo, Callback, Cancellable, Sleeper
+from .interface import AddressInfo, Callback, Cancellable, Job, Run, Sleeper
 
 
 class _NeverFires:
@@ -16,12 +16,31 @@ class _NeverFires:
         pass
 
 
+class _Job:
+    """A task's done callback."""
+
+    def __init__(self, task: Task[None], then: Callback, running: set[Task[None]]) -> None:
+        self._task, self._then, self._running = task, then, running
+        running.add(task)
+
+    def __call__(self, task: Task[None]) -> None:
+        self._running.discard(task)
+        self._then()
+
+    def cancel(self) -> None:
+        self._task.cancel()
+
+    def end(self) -> None:
+        self._task.remove_done_callback(self)
+        self(self._task)
+
+
 class AsyncioLoop:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.asyncio_loop: asyncio.AbstractEventLoop | None = loop
         self._loop = loop
-        self._context = contextvars.Context()  # spares a copy for each callback
-        self._tasks: set[asyncio.Task[None]] = set()  # the loop holds tasks weakly
+        self._context = Context()  # spares a copy for each callback
+        self._tasks: set[Task[None]] = set()  # the loop holds tasks weakly
 
     @property
     def closed(self) -> bool:
@@ -31,7 +50,7 @@ class AsyncioLoop:
         return self._loop.is_running()
 
     def is_current(self) -> bool:
-        return asyncio._get_running_loop() is self._loop
+        return _get_running_loop() is self._loop
 
     def call_soon(self, callback: Callback) -> None:
         if not self._loop.is_closed():
@@ -67,15 +86,15 @@ class AsyncioLoop:
         # Not the default executor: the program may have filled that with threads that wait for us.
         threading.Thread(target=run, name="aiordma").start()
 
-    def spawn(self, run: Callable[[], Coroutine[Any, Any, None]], then: Callback) -> Cancellable:
-        def finish(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
-            then()
-
-        task = self._loop.create_task(run())
-        self._tasks.add(task)
-        task.add_done_callback(finish)
-        return task
+    def spawn(self, run: Run, then: Callback, context: Context | None = None) -> Job:
+        context = copy_context() if context is None else context.copy()
+        if self._loop.get_task_factory() is None:  # a third cheaper than `create_task`
+            task = Task(run(), loop=self._loop, name="aiordma", context=context)
+        else:  # which need not take a context
+            task = context.run(self._loop.create_task, run())
+        job = _Job(task, then, self._tasks)
+        task.add_done_callback(job, context=context)
+        return job
 
     def timeout(self, seconds: float | None) -> AbstractAsyncContextManager[object]:
         return asyncio.timeout(seconds)

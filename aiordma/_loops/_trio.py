@@ -1,17 +1,17 @@
 """trio, where callbacks run in system tasks."""
 
-import contextvars
 import logging
 import math
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from contextvars import Context, copy_context
 from typing import Any
 
 import trio
 from trio import lowlevel
 
-from .interface import AddressInfo, Callback, Cancellable, Sleeper
+from .interface import AddressInfo, Callback, Cancellable, Job, Run, Sleeper
 
 logger = logging.getLogger("aiordma")
 
@@ -21,6 +21,17 @@ def _guarded(callback: Callback) -> None:
         callback()
     except Exception:  # one that escapes a system task ends the whole run
         logger.exception("error in callback %r", callback)
+
+
+class _Job:
+    def __init__(self, scope: trio.CancelScope) -> None:
+        self._scope = scope
+
+    def cancel(self) -> None:
+        self._scope.cancel()
+
+    def end(self) -> None:
+        """Here the task itself calls `then`."""
 
 
 class TrioLoop:
@@ -126,7 +137,7 @@ class TrioLoop:
 
         lowlevel.start_thread_soon(job, deliver)
 
-    def spawn(self, run: Callable[[], Coroutine[Any, Any, None]], then: Callback) -> Cancellable:
+    def spawn(self, run: Run, then: Callback, context: Context | None = None) -> Job:
         scope = trio.CancelScope()
 
         async def task() -> None:
@@ -139,8 +150,9 @@ class TrioLoop:
             finally:
                 _guarded(then)
 
-        lowlevel.spawn_system_task(task, name=run, context=contextvars.copy_context())
-        return scope
+        context = copy_context() if context is None else context.copy()
+        lowlevel.spawn_system_task(task, name=run, context=context)
+        return _Job(scope)
 
     @asynccontextmanager
     async def timeout(self, seconds: float | None) -> AsyncIterator[None]:

@@ -4,14 +4,21 @@ import asyncio
 import socket
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
+from contextvars import Context
 from typing import Any, Protocol
 
 Callback = Callable[[], object]
+Run = Callable[[], Coroutine[Any, Any, None]]
 AddressInfo = tuple[socket.AddressFamily, socket.SocketKind, int, str, Any]
 
 
 class Cancellable(Protocol):
     def cancel(self) -> object: ...
+
+
+class Job(Cancellable, Protocol):
+    def end(self) -> None:
+        """The task may call this as its last step, to spare the loop a callback for `then`."""
 
 
 class Sleeper(Protocol):
@@ -59,8 +66,11 @@ class Loop(Protocol):
     def start_thread(self, job: Callback, then: Callback) -> None:
         """Run `job`, which must not raise, in a worker thread, and `then` on the loop."""
 
-    def spawn(self, run: Callable[[], Coroutine[Any, Any, None]], then: Callback) -> Cancellable:
-        """Run a task in a copy of this context; call `then` however it ends, started or not."""
+    def spawn(self, run: Run, then: Callback, context: Context | None = None) -> Job:
+        """Run a task, and call `then` however it ends, started or not.
+
+        It runs in a copy of `context`, or of the current one.
+        """
 
     def timeout(self, seconds: float | None) -> AbstractAsyncContextManager[object]:
         """Cancel the block after `seconds`, and raise `TimeoutError` from it."""

@@ -1,21 +1,21 @@
 """A connection: the protocol on a QP, from the handshake's end to its own."""
 
-import copy
 import functools
 from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from .._core.qp import QP
 from .._core.resource import Resource
 from .._drivers.interface import Endpoint
-from .._engine import Pages, RegionSlice, RemoteRegion, WaitQueue, byte_view
+from .._engine import Pages, RemoteRegion, WaitQueue
 from .._errors import ClosedError, ConnectionLostError, PeerClosedError, RdmaError
 from .._loops import Cancellable
+from ._exchange import Exchange
 from ._keepalive import TICKS_PER_KEEPALIVE, Keepalive, Verdict
 from ._memory import piece_bytes
 from ._options import Settings
-from ._protocol import LongMessage, Protocol
+from ._protocol import Protocol
 from ._receiver import Receiver
 from ._sender import Sender
 from ._wire import RESERVED_SLOTS, Terms, Violation
@@ -47,7 +47,7 @@ class ConnectionStats:
     pinned_bytes: int
 
 
-class Connection(Resource):
+class Connection(Exchange, Resource):
     """Messages both ways, from `connect` or `Listener.accept`. Any number of tasks may use it.
 
     Iterating gives messages until the peer closes in good order. `aclose` is such a close: the peer
@@ -61,31 +61,27 @@ class Connection(Resource):
     """
 
     def __init__(self, qp: QP, settings: Settings, theirs: Terms) -> None:
-        super().__init__(qp._runtime)
+        Resource.__init__(self, qp._runtime)
         assert qp.peer is not None
         assert qp.local is not None
-        self.device = qp.device
         self.peer: Endpoint = qp.peer
         self.local: Endpoint = qp.local
         self._origin = None
         self._qp = qp
         self._grace = qp._settings.cancel_grace
-        self._check_loop = self._runtime.reactor.check
-        self._error: RdmaError | None = None
-        self._is_closing = False
-        self._arrivals = WaitQueue(self._runtime.reactor, qp.recv_cq)
         self._changes = self._runtime.wait_queue()  # it has ended, or nothing waits to be sent
-        self._protocol = Protocol(
+        arrivals = WaitQueue(self._runtime.reactor, qp.recv_cq)
+        protocol = Protocol(
             settings.terms,
             theirs,
             emit=qp._push,
             on_audit=self._audit,
-            on_arrival=self._arrivals.wake_all,
+            on_arrival=arrivals.wake_all,
             on_room=lambda: self._sender.on_room(),
             on_end=self._on_protocol_end,
         )
-        self._sender = Sender(self, settings.copy_limit)
-        self._receiver = Receiver(self)
+        sender, receiver = Sender(self, protocol, settings.copy_limit), Receiver(self, protocol)
+        Exchange.__init__(self, qp, protocol, arrivals, sender, receiver)
         self._keepalive_seconds = settings.keepalive
         self._keepalive = Keepalive(qp._counters()["receives"])
         self._timer: Cancellable | None = None
@@ -97,99 +93,6 @@ class Connection(Resource):
     def connected(self) -> bool:
         """False once either end has closed it, or it is known to be lost."""
         return self._error is None
-
-    async def send(self, data: Any) -> None:
-        """Send one message: a buffer, a region slice, or a list of them, joined.
-
-        On return the buffers are yours again. A small message is then on its way; one with a buffer
-        above `copy_limit` has been taken by the peer's `recv`. If cancelled, the message goes whole
-        or not at all; taking back a large buffer that is not `bytes` waits for the peer, and after
-        `cancel_grace` aborts the connection.
-
-        Raises:
-            ValueError: It is larger than the peer's `max_size`.
-            PeerClosedError, ConnectionLostError, ClosedError: The connection has ended.
-        """
-        self._check_loop()
-        if self._is_closing:
-            raise ClosedError("the connection is closed")
-        if self._changes.pace() is not None or not self._protocol.try_send(data):
-            await self._sender.send(data)
-
-    async def recv(self) -> bytes:
-        """The next message. Cancelling loses nothing, also in the middle of a large one.
-
-        Raises:
-            PeerClosedError: The peer closed in good order, and all its messages have been taken.
-            ConnectionLostError: It ended in any other way. What had arrived whole comes first.
-            ClosedError: You closed it.
-            RdmaError: There is no memory for the message, which stays next.
-        """
-        self._check_loop()
-        inbox, arrivals = self._protocol.inbox, self._arrivals
-        wait = arrivals.pace() if inbox or self._error else arrivals.wait()
-        if wait is not None:
-            await wait
-        while True:
-            if inbox and type(inbox[0]) is bytes:
-                return self._protocol.take_whole()
-            message = await self._next()
-            if isinstance(message, LongMessage):
-                data = await self._receiver.take(message)
-                if data is not None:
-                    return data
-
-    async def recv_into(self, buffer: Any) -> int:
-        """Put the next message at the start of a writable buffer or region slice; give its size.
-
-        A large one is read straight into it. Cancelling loses nothing. Bytes past the returned
-        size, and all of them after an exception, may have been overwritten. Raises as `recv`, and:
-
-        Raises:
-            ValueError: The buffer is too small. The message stays next; see `next_size`.
-        """
-        self._check_loop()
-        region = None
-        if isinstance(buffer, RegionSlice):
-            if buffer._region.device._domain is self.device._domain:
-                region = buffer
-            buffer = buffer.view
-        with byte_view(buffer) as view:
-            if view.readonly:
-                raise ValueError("the buffer is read-only, so nothing can be received into it")
-            await self._pace()
-            while True:
-                message = await self._next()
-                size = message.size if isinstance(message, LongMessage) else len(message)
-                if size > len(view):
-                    raise ValueError(
-                        f"the next message has {size} bytes and the buffer {len(view)}. "
-                        "Ask next_size() first, or use recv()."
-                    )
-                if not isinstance(message, LongMessage):
-                    view[:size] = self._protocol.take_whole()
-                    return size
-                if await self._receiver.take_into(message, view, region):
-                    return size
-
-    async def next_size(self) -> int:
-        """Wait for the next message and give its size, without taking it. Raises as `recv`.
-
-        If its sender cancels it afterwards, the message that is received is the one after it.
-        """
-        self._check_loop()
-        await self._pace()
-        message = await self._next()
-        return message.size if isinstance(message, LongMessage) else len(message)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> bytes:
-        try:
-            return await self.recv()
-        except PeerClosedError:
-            raise StopAsyncIteration from None
 
     async def read(self, local: Any, remote: RemoteRegion) -> None:
         """As `QP.read`. A failure ends the connection."""
@@ -240,19 +143,6 @@ class Connection(Resource):
     def _piece_bytes(self) -> int:
         return piece_bytes(self.device)
 
-    async def _pace(self) -> None:
-        if (checkpoint := self._arrivals.pace()) is not None:
-            await checkpoint
-
-    async def _next(self) -> bytes | LongMessage:
-        """The head of the inbox, once no other task is taking it."""
-        inbox = self._protocol.inbox
-        while not inbox or self._receiver.is_busy:
-            if self._error and not inbox:
-                raise self._failure()
-            await self._arrivals.wait()
-        return inbox[0]
-
     async def _one_sided(self, operation: Awaitable[None]) -> None:
         try:
             await operation
@@ -289,10 +179,6 @@ class Connection(Resource):
         self._schedule_tick()
 
     # Ending.
-
-    def _failure(self) -> RdmaError:
-        assert self._error is not None
-        return copy.copy(self._error)  # each task gets its own traceback
 
     async def _until_ended(self) -> None:
         """The QP has failed; what it had received says whether that was a close."""

@@ -7,7 +7,7 @@ cdef list _WHOLE_HEADERS
 
 @cython.final
 cdef class Protocol:
-    cdef public object ours, theirs, inbox, on_arrival
+    cdef public object ours, theirs, inbox, on_arrival, taker
     cdef public object _emit, _on_room, _on_end, _on_audit, _newest, _missing
     cdef public bint has_ended, _awaits_pong, is_mute, wants_room
     cdef public Py_ssize_t body_bytes, whole_limit
@@ -19,9 +19,10 @@ cdef class Protocol:
     cpdef bint try_send(self, data) except -1
     cpdef send_whole(self, bytes data)
 
-    @cython.locals(returned=int64_t, data=bytes)
+    @cython.locals(returned=int64_t, data=bytes, pointer="const char*")
     cpdef receive(self, bytes frame)
 
     @cython.locals(data=bytes)
     cpdef bytes take_whole(self)
+    cpdef _note_taken(self, bytes data)
     cpdef _repay(self)

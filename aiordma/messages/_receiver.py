@@ -6,7 +6,7 @@ from .._drivers.interface import Access
 from .._engine import RegionSlice, RemoteRegion
 from .._errors import RdmaError
 from ._memory import SMALLEST_PIECE, Pin, new_store
-from ._protocol import LongMessage
+from ._protocol import LongMessage, Protocol
 
 if TYPE_CHECKING:
     from ._connection import Connection
@@ -18,9 +18,9 @@ LARGEST_READ = 8 << 20
 class Receiver:
     """Its methods give None or False if the message was withdrawn, or the connection ended."""
 
-    def __init__(self, connection: "Connection") -> None:
+    def __init__(self, connection: "Connection", protocol: Protocol) -> None:
         self._connection = connection
-        self._protocol = connection._protocol
+        self._protocol = protocol
         self.is_busy = False
         self.pinned_bytes = 0
 

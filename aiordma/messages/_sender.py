@@ -9,6 +9,7 @@ from .._drivers.interface import Access
 from .._engine import RegionSlice, WaitQueue, byte_view
 from .._errors import RdmaError
 from ._offers import LentOffer, Offer, PinnedOffer, offer_budget
+from ._protocol import Protocol
 from ._wire import SIZE
 
 if TYPE_CHECKING:
@@ -23,9 +24,9 @@ Plan = deque[tuple[Source, bool]]
 
 
 class Sender:
-    def __init__(self, connection: "Connection", copy_limit: int) -> None:
+    def __init__(self, connection: "Connection", protocol: Protocol, copy_limit: int) -> None:
         self._connection = connection
-        self._protocol = connection._protocol
+        self._protocol = protocol
         self._copy_limit = copy_limit
         # Each sender sleeps on a queue of its own; only the first may send. Beside a small one
         # stands its message, so that a batch of credits is spent without waking each in turn.

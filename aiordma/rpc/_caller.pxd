@@ -26,8 +26,9 @@ cdef class Caller:
     cdef public uint64_t _last_id
     cdef public bint _always_yields
 
-    cpdef OpenCall _new_call(self)
-    cpdef _request(self, int kind, OpenCall call, method, args, kwargs)
+    cpdef _new_id(self)
+    cpdef OpenCall _new_call(self, call_id)
+    cpdef _request(self, int kind, call_id, method, args, kwargs)
     cpdef _free_place(self, OpenCall call)
 
     @cython.locals(call=OpenCall)

@@ -99,12 +99,14 @@ class Caller:
             except TimeoutError:
                 raise TimeoutError(f"{method}() gave no result in {timeout:g} seconds") from None
         unpacker = UNTYPED if returns is Any else unpacker_for(returns)
-        call = self._new_call()
-        frame = self._request(CALL, call, method, args, kwargs)
+        call_id = self._new_id()
+        frame = self._request(CALL, call_id, method, args, kwargs)
         has_place = len(self._calls) < self._channel.max_calls and not self._line
+        is_sent = has_place and not self._always_yields and self._protocol.try_send(frame)
+        call = self._new_call(call_id)  # while the request is on its way
         try:
-            if has_place and not self._always_yields and self._protocol.try_send(frame):
-                self._calls[call.id] = call
+            if is_sent:
+                self._calls[call_id] = call
             else:
                 await self._send_in_turn(call, frame)
             while not call.is_over:
@@ -120,13 +122,16 @@ class Caller:
         except Malformed as error:
             raise self._unusable(method, error) from None
 
-    def _new_call(self) -> OpenCall:
+    def _new_id(self) -> int:
         self._reactor.check()
         self._last_id += 1
-        return OpenCall(self._last_id, WaitQueue(self._reactor, self._cq))
+        return self._last_id
+
+    def _new_call(self, call_id: int) -> OpenCall:
+        return OpenCall(call_id, WaitQueue(self._reactor, self._cq))
 
     def _request(
-        self, kind: int, call: OpenCall, method: str, args: Any, kwargs: Mapping[str, Any] | None
+        self, kind: int, call_id: int, method: str, args: Any, kwargs: Mapping[str, Any] | None
     ) -> Frame:
         name = self._names.get(method)
         if name is None:
@@ -134,8 +139,8 @@ class Caller:
             if len(self._names) < _REMEMBERED_NAMES:
                 self._names[method] = name
         if not kwargs:
-            return self._packer.frame(kind, call.id, name, args)
-        return self._packer.frame(kind | KEYWORDS, call.id, name, (args, _checked(kwargs)))
+            return self._packer.frame(kind, call_id, name, args)
+        return self._packer.frame(kind | KEYWORDS, call_id, name, (args, _checked(kwargs)))
 
     async def _send_in_turn(self, call: OpenCall, frame: Frame) -> None:
         call.is_being_sent = True

@@ -1,4 +1,5 @@
 cimport cython
+from libc.stdint cimport uint64_t
 
 from ..messages._protocol cimport Protocol
 
@@ -12,5 +13,8 @@ cdef class Channel:
     cdef public object _connection, _end, _on_frame
     cdef public Protocol _protocol
 
-    @cython.locals(protocol=Protocol, frame=bytes, kind=int)
+    @cython.locals(protocol=Protocol)
     cpdef _drain(self)
+
+    @cython.locals(frame="const unsigned char*", size=Py_ssize_t, kind=int, call_id=uint64_t, i=int)
+    cpdef _hand_on(self, bytes message)

@@ -57,22 +57,29 @@ class Channel:
             while inbox and not connection._is_closed:
                 if type(inbox[0]) is not bytes:
                     self._is_fetching = True
+                    protocol.taker = None
                     connection._runtime.loop.spawn(self._fetch, self._after_fetch)
                     return
-                frame = protocol.take_whole()
-                if len(frame) < _HEADER_BYTES:
-                    raise Violation("sent a call or a reply with no header")
-                kind, call_id = HEADER.unpack_from(frame)
-                if kind & ATTACHED:
-                    body, attachments = split_rest(kind, frame[_HEADER_BYTES:])
-                    self._on_frame(kind ^ ATTACHED, call_id, body, attachments)
-                else:
-                    self._on_frame(kind, call_id, frame[_HEADER_BYTES:], ())
+                self._hand_on(protocol.take_whole())
+            protocol.taker = self._hand_on
         except Violation as violation:
             self._drop(violation)
         if connection._error is not None and not self._has_ended:
             self._has_ended = True
             self._end._on_end()
+
+    def _hand_on(self, message: bytes) -> None:
+        frame, size = message, len(message)
+        if size < _HEADER_BYTES:
+            raise Violation("sent a call or a reply with no header")
+        kind, call_id = frame[0], 0
+        for i in range(1, _HEADER_BYTES):  # compiled, this is far faster than `HEADER.unpack`
+            call_id = call_id << 8 | frame[i]
+        rest = frame[_HEADER_BYTES:size]
+        if kind & ATTACHED:
+            self._on_frame(kind ^ ATTACHED, call_id, *split_rest(kind, rest))
+        else:
+            self._on_frame(kind, call_id, rest, ())
 
     def _drop(self, violation: Violation) -> None:
         self._protocol.drop_inbox()

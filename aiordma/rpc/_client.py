@@ -55,8 +55,8 @@ class Client(Caller, Peer, Resource):
         if timeout is not None:
             duration("timeout", timeout)
         unpacker: Unpacker = UNTYPED if returns is Any else unpacker_for(returns)
-        call = self._new_call()
-        frame = self._request(STREAM, call, method, args, kwargs)
+        call = self._new_call(self._new_id())
+        frame = self._request(STREAM, call.id, method, args, kwargs)
         call.items = deque()
         return Stream(self, method, call, frame, unpacker, timeout)
 

@@ -1,7 +1,9 @@
 cimport cython
 
-cdef frozenset _BUFFERS, _SEARCHED
+cdef object _pack_header
 cdef Py_ssize_t INLINE_BUFFER_BYTES, SEARCHED_VALUES
+
+cpdef bint _is_searched(value) except -1
 
 
 @cython.final

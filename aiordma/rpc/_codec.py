@@ -22,14 +22,22 @@ INLINE_BUFFER_BYTES = 16 << 10
 # msgspec has no hook for buffers, so they are searched for; but not through all of a large value.
 SEARCHED_VALUES = 1024
 _BUFFERS = frozenset({bytes, bytearray, memoryview})
-_SEARCHED = _BUFFERS | {list, tuple, dict}
 
+_pack_header = HEADER.pack
 _array_decoder = Decoder(tuple[Any, list[int], bytes | int])
 _index_decoder = Decoder(int)
 
 
 class Malformed(Exception):
     """Bytes from the peer are no value, or not one of the type that is wanted."""
+
+
+def _is_searched(value: Any) -> bool:
+    """Whether it may be a large buffer, or hold one."""
+    kind = type(value)
+    if kind is bytes or kind is bytearray:
+        return len(value) > INLINE_BUFFER_BYTES
+    return kind is tuple or kind is list or kind is dict or kind is memoryview
 
 
 class Packer:
@@ -43,32 +51,36 @@ class Packer:
     def frame(self, kind: int, call_id: int, prefix: bytes, value: object) -> Frame:
         """Raises `TypeError` or `ValueError` for a value that cannot be sent."""
         try:
-            if type(value) in _SEARCHED:
+            if _is_searched(value):
                 self._search_budget = SEARCHED_VALUES
                 value = self._detach(value)
             body = self._encode(value)
             if self._attachments:
                 return with_attachments(kind, call_id, prefix + body, self._attachments)
-            return HEADER.pack(kind, call_id) + prefix + body
+            return b"".join((_pack_header(kind, call_id), prefix, body))
         except (OverflowError, RecursionError, BufferError, msgspec.EncodeError) as error:
             raise ValueError(f"the value cannot be sent: {error}") from None
         finally:
-            self._attachments.clear()
+            if self._attachments:
+                self._attachments.clear()
             del value  # or a traceback would keep the caller's buffers exported
 
     def _detach(self, value: Any) -> object:
         """The value with a reference in place of each large buffer."""
         kind = type(value)
-        if kind in _BUFFERS:
-            if kind is not memoryview and len(value) <= INLINE_BUFFER_BYTES:
-                return value
+        if not (kind is tuple or kind is list or kind is dict):
             view = byte_view(value, True)
             return self._refer_to(view) if len(view) > INLINE_BUFFER_BYTES else view
         self._search_budget -= len(value)
         members = value.values() if kind is dict else value
-        if self._search_budget < 0 or _SEARCHED.isdisjoint(map(type, members)):
+        if self._search_budget < 0:
             return value
-        members = [self._detach(one) if type(one) in _SEARCHED else one for one in members]
+        for one in members:
+            if _is_searched(one):
+                break
+        else:
+            return value
+        members = [self._detach(one) if _is_searched(one) else one for one in members]
         return dict(zip(value, members, strict=True)) if kind is dict else members
 
     def _attach(self, buffer: object) -> int | None:

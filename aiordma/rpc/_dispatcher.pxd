@@ -5,7 +5,7 @@ from ..messages._protocol cimport Protocol
 from ._channel cimport Channel
 from ._codec cimport Packer, Unpacker
 
-cdef int CALL, KEYWORDS, STREAM, STREAM_WINDOW
+cdef int CALL, KEYWORDS, RESULT, STREAM, STREAM_WINDOW
 
 cdef class Call
 
@@ -51,8 +51,8 @@ cdef class Call:
     cpdef take(self, Dispatcher session, int kind, call_id, bytes body, attachments)
     cpdef _free_slot(self)
 
-    @cython.locals(name_ends=Py_ssize_t)
+    @cython.locals(body="const unsigned char*", name_ends=Py_ssize_t, size=Py_ssize_t)
     cpdef _find_method(self)
 
-    @cython.locals(unpacker=Unpacker)
+    @cython.locals(unpacker=Unpacker, body=bytes, is_plain=bint, has_keywords=bint)
     cpdef _invoke(self, method)

@@ -9,7 +9,7 @@ from typing import Any
 from .._core.runtime import Runtime
 from .._engine import WaitQueue
 from .._errors import RdmaError
-from .._loops import Cancellable
+from .._loops import Cancellable, Job
 from ..messages._connection import Connection
 from ..messages._wire import Violation
 from ._channel import Channel
@@ -37,7 +37,8 @@ logger = logging.getLogger("aiordma")
 
 UNWIND_SECONDS = 5.0  # for a cancelled handler's clean-up
 
-current: contextvars.ContextVar[Any] = contextvars.ContextVar("aiordma.rpc.connection")
+# A list of one connection, so that a spare task can set this before it knows which.
+current: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("aiordma.rpc.connection")
 
 
 class Handlers:
@@ -155,7 +156,7 @@ class Call:
 
     def __init__(self, handlers: Handlers) -> None:
         self._handlers = handlers
-        self._task: Cancellable | None = None
+        self._task: Job | None = None
         self._next_interruption: Cancellable | None = None
         self._changes: WaitQueue | None = None  # the request has come, or the window has opened
         self._window = STREAM_WINDOW
@@ -163,7 +164,7 @@ class Call:
 
     def start(self) -> None:
         handlers = self._handlers
-        self._task = handlers.context.copy().run(handlers.loop.spawn, self._run, self._on_task_end)
+        self._task = handlers.loop.spawn(self._run, self._on_task_end, handlers.context)
         if self._is_cancelled:  # by its own handler, in an eager task
             self._task.cancel()
 
@@ -197,11 +198,12 @@ class Call:
 
     async def _run(self) -> None:
         handlers = self._handlers
+        holder: list[Any] = [None]
+        current.set(holder)
         if not self._has_request:
             self._changes = WaitQueue(handlers.reactor)
             await self._changes.wait()
-        session = self._session
-        current.set(session)
+        session = holder[0] = self._session
         if not handlers.try_enter():
             await handlers.enter_in_turn()
         self._has_slot = True
@@ -231,6 +233,8 @@ class Call:
         del session._unanswered[self._id]
         if not (session._unanswered or session._has_ended):
             handlers.make_spare()
+        if self._task is not None:  # an eager task can end before `spawn` has returned
+            self._task.end()
 
     def _free_slot(self) -> None:
         if self._has_slot:
@@ -257,22 +261,23 @@ class Call:
             session._on_idle()
 
     def _find_method(self) -> Method:
-        body = self._body
-        name_ends = 1 + body[0] if body else 0
+        body, size = self._body, len(self._body)
+        name_ends = min(1 + body[0], size) if size else 0
         method = self._handlers.methods.get(body[:name_ends])
         if method is None:
-            name = body[1:name_ends].decode(errors="replace")
+            name = self._body[1:name_ends].decode(errors="replace")
             raise Refusal(UNKNOWN_METHOD, f"there is no method {name!r}")
         if method.is_stream != (self._kind & ~KEYWORDS == STREAM):
             cure = "client.stream" if method.is_stream else "client.call"
             raise Refusal(INVALID_CALL, f"{method.name}() must be called with {cure}()")
-        self._body = body[name_ends:]
+        self._body = body[name_ends:size]
         return method
 
     def _invoke(self, method: Method) -> Any:
         body, attachments, has_keywords = self._body, self._attachments, self._kind & KEYWORDS != 0
         self._body, self._attachments = b"", ()
-        unpacker = None if attachments or has_keywords else method.by_first_byte.get(body[:1])
+        is_plain = len(body) and not (attachments or has_keywords)
+        unpacker = method.by_first_byte.get(body[0]) if is_plain else None
         if unpacker is not None:
             try:
                 args = unpacker.unpack(body, ())

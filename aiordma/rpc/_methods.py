@@ -37,7 +37,7 @@ class Method:
                     f"the annotation of {parameter.name!r} in {name!r} cannot be checked: {error}"
                 ) from None
         # The usual call decodes and checks in one step, with a decoder for its number of arguments.
-        self.by_first_byte: dict[bytes, Unpacker] = {}
+        self.by_first_byte: dict[int, Unpacker] = {}
         positional = [
             kinds[parameter.name]
             for parameter in self._signature.parameters.values()
@@ -49,7 +49,7 @@ class Method:
             except TypeError:
                 continue
             kind = tuple.__class_getitem__(tuple(positional[:count]))
-            self.by_first_byte[bytes([_FIXED_ARRAY + count])] = Unpacker(kind)
+            self.by_first_byte[_FIXED_ARRAY + count] = Unpacker(kind)
 
     def arguments(
         self, body: bytes, attachments: Attachments, has_keywords: bool

@@ -22,7 +22,7 @@ def current_connection() -> "Connection":
         RdmaError: This is no handler.
     """
     try:
-        connection: Connection = current.get()
+        connection: Connection = current.get()[0]
     except LookupError:
         raise RdmaError("current_connection() works only inside an RPC handler") from None
     return connection
@@ -74,7 +74,7 @@ class Connection(Dispatcher, Peer):
         listener = self._listener
         if self._has_ended:
             context = self._handlers.context.copy()
-            context.run(current.set, self)
+            context.run(current.set, [self])
             context.run(self._clean_up)
             listener._connections.pop(self, None)
             if not listener._connections:

@@ -504,6 +504,26 @@ async def test_an_eager_handler_drops_its_own_client(serve, caplog):
     assert not caplog.records
 
 
+@pytest.mark.asyncio_only
+async def test_handlers_get_their_tasks_from_the_loops_factory(serve):
+    made = []
+
+    def factory(loop, run, **_):
+        made.append(asyncio.Task(run, loop=loop))
+        return made[-1]
+
+    async def is_from_factory():
+        return asyncio.current_task() in made
+
+    loop = asyncio.get_running_loop()
+    loop.set_task_factory(factory)
+    try:
+        async with serve(is_from_factory) as (client, _):
+            assert [await client.call("is_from_factory") for _ in range(2)] == [True, True]
+    finally:
+        loop.set_task_factory(None)
+
+
 async def test_a_failed_call_leaves_its_buffers_free_to_resize(serve):
     buffer = bytearray(60_000)
     async with serve(add) as (client, _):

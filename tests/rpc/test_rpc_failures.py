@@ -185,6 +185,8 @@ async def test_a_malformed_call_gets_an_error(serve):
         for name, body, text in [
             (b"", b"", b"UnknownMethod"),
             (b"\xff\xfe", b"", b"UnknownMethod"),
+            (b"\5echo", b"", b"UnknownMethod"),
+            (b"\4echo", b"", b"InvalidCall"),
             (b"\4echo", b"\xc1", b"InvalidCall"),
             (b"\4echo", b"\x01", b"InvalidCall"),
         ]:

@@ -231,7 +231,7 @@ def test_every_kind_of_parameter_is_checked():
 def test_the_one_step_decoders_check_as_much():
     def decoded(*args):
         body, _ = wire(args)
-        return Method("f", everything).by_first_byte[body[:1]].unpack(body, ())
+        return Method("f", everything).by_first_byte[body[0]].unpack(body, ())
 
     assert decoded(1) == (1,)
     assert decoded(1, "x") == (1, "x")
