@@ -120,7 +120,7 @@ def main() -> None:
     parser.add_argument("--loop", choices=["asyncio", "uvloop"], default="uvloop")
     arguments = parser.parse_args()
     null_device.switch_to_it()
-    setting = f"The null device (no NIC, and no data moved), {arguments.loop}"
+    setting = f"The null device (no NIC), {arguments.loop}"
     report = Report(setting, TESTS, select(ROWS, arguments.only), TARGETS)
 
     async def open_qp() -> QP:

@@ -2,7 +2,7 @@
 
 import argparse
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from .report import Report, Row, progress
 
@@ -24,15 +24,22 @@ def calibrate(measure: Measure, seconds: float) -> int:
             return max(1, round(seconds / each))
 
 
+def _order(rows: Collection[Row], seed: int) -> list[Row]:
+    """A test's contenders run back to back, as a shared host's speed changes within seconds.
+
+    They are shuffled, so that nobody always follows the same neighbour.
+    """
+    shuffled = random.Random(seed).sample(list(rows), len(rows))
+    return sorted(shuffled, key=lambda row: row.test)
+
+
 def interleave(
     report: Report, measures: Mapping[Row, Measure], arguments: argparse.Namespace
 ) -> None:
     counts: dict[Row, int] = {}
-    order = list(measures)
     for number in range(arguments.rounds + 1):
         progress(f"round {number} of {arguments.rounds}" if number else "warming up")
-        random.Random(number).shuffle(order)  # nobody always follows the same neighbour
-        for row in order:
+        for row in _order(measures, seed=number):
             try:
                 if row not in counts:
                     counts[row] = calibrate(measures[row], arguments.seconds)
