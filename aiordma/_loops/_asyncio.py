@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from contextvars import Context, copy_context
 from typing import NoReturn
 
+from ._python_frame import in_python_frame
 from .interface import AddressInfo, Callback, Cancellable, Job, Run, Sleeper
 
 
@@ -88,10 +89,8 @@ class AsyncioLoop:
 
     def spawn(self, run: Run, then: Callback, context: Context | None = None) -> Job:
         context = copy_context() if context is None else context.copy()
-        if self._loop.get_task_factory() is None:  # a third cheaper than `create_task`
-            task = Task(run(), loop=self._loop, name="aiordma", context=context)
-        else:  # which need not take a context
-            task = context.run(self._loop.create_task, run())
+        # Not `context=`, which a task factory need not take.
+        task = context.run(self._loop.create_task, in_python_frame(run))
         job = _Job(task, then, self._tasks)
         task.add_done_callback(job, context=context)
         return job

@@ -48,7 +48,7 @@ class LongMessage:
 
 
 class Protocol:
-    """One end of a connection. It calls back, and no callback may raise.
+    """One end of a connection. It calls back, and none of these callbacks may raise.
 
     Args:
         emit: Send this frame.

@@ -141,3 +141,12 @@ async def test_copies_and_hollow_objects_are_refused(qp_pair, rdma_device):
         _ = aiordma.RegionSlice.__new__(aiordma.RegionSlice).view
     with pytest.raises(TypeError):
         await aiordma.Pending.__new__(aiordma.Pending)
+
+
+async def test_a_compiled_method_can_be_a_task_of_its_own(qp_pair):
+    a, b = qp_pair
+    async with anyio.create_task_group() as group:
+        group.start_soon(b.recv)
+        group.start_soon(a.send, b"first")
+    await a.send(b"second")
+    assert await b.recv() == b"second"

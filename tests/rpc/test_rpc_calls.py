@@ -524,6 +524,39 @@ async def test_handlers_get_their_tasks_from_the_loops_factory(serve):
         loop.set_task_factory(None)
 
 
+@pytest.mark.asyncio_only
+async def test_handlers_get_their_tasks_from_a_patched_create_task(serve, monkeypatch):
+    loop, made = asyncio.get_running_loop(), []
+
+    def create_task(*arguments, **options):
+        made.append(type(loop).create_task(loop, *arguments, **options))
+        return made[-1]
+
+    async def was_seen():
+        return asyncio.current_task() in made
+
+    monkeypatch.setattr(loop, "create_task", create_task)
+    async with serve(was_seen) as (client, _):
+        assert [await client.call("was_seen") for _ in range(2)] == [True, True]
+
+
+@pytest.mark.asyncio_only
+async def test_the_stacks_of_a_servers_tasks_can_be_printed(serve, capsys):
+    before = asyncio.all_tasks()
+
+    async def dump():
+        tasks = asyncio.all_tasks() - before
+        for task in tasks:
+            task.print_stack()
+        return len(tasks)
+
+    async with serve(dump, add) as (client, _):
+        count = await client.call("dump")
+        await client.call("add", 1)
+        count += await dump()  # the spare
+    assert capsys.readouterr().out.count("Stack for") == count >= 2
+
+
 async def test_a_failed_call_leaves_its_buffers_free_to_resize(serve):
     buffer = bytearray(60_000)
     async with serve(add) as (client, _):
