@@ -24,12 +24,19 @@ ping_across() {
 }
 """
 
+# NumPy and OpenBLAS choose their instructions by what they take the CPU to be.
+ARITHMETIC = """
+import numpy as np
+numbers, square = np.random.default_rng(0).permutation(1000), np.ones((100, 100))
+print("sorted:", numbers[numbers.argsort()].tolist() == list(range(1000)), (square @ square).sum())
+"""
+
 ONE_HOST = """
 printf '[%s]' "$@" "$ODD" "$PWD" "$(cat)" "$(ulimit -l)" "$AIORDMA_LAB"
 echo
 echo "routes: $(ip route show default; ip -6 route show default)"
 echo links: $(ls /sys/class/net)
-echo cpu: $(grep -ow 'avx2\\|fma' /proc/cpuinfo | sort -u)
+"$PYTHON" -c "$ARITHMETIC"
 echo complaint >/dev/stderr
 echo guest >discarded
 echo guest >kept,too/file
@@ -80,11 +87,12 @@ def test_a_command_runs_on_soft_roce_as_if_it_ran_here(tmp_path):
     log = tmp_path / "log"
     log.write_text("earlier\n")
     command = ["bash", "-c", PING_ACROSS + ONE_HOST, "bash", *arguments]
+    numpy = {"PYTHON": sys.executable, "ARITHMETIC": ARITHMETIC, "OPENBLAS_CORETYPE": "Haswell"}
     with log.open("a") as stdout:
         result = subprocess.run(
             [*LAB, "--timeout", "120", "--writable", "kept,too", "--", *command],
             cwd=directory,
-            env={**os.environ, "ODD": "a='b'\n"},
+            env={**os.environ, **numpy, "ODD": "a='b'\n"},
             input=b"typed",
             stdout=stdout,
             stderr=subprocess.PIPE,
@@ -94,7 +102,7 @@ def test_a_command_runs_on_soft_roce_as_if_it_ran_here(tmp_path):
     # On a first run, a note about fetching the kernel comes before it.
     assert result.stderr.splitlines()[-1] == b"complaint"
     seen = [*arguments, "a='b'\n", directory, "typed", "unlimited", "1"]
-    machine = "routes: \nlinks: lab0 lo\ncpu: avx2 fma\n"
+    machine = "routes: \nlinks: lab0 lo\nsorted: True 1000000.0\n"
     start = "earlier\n" + "".join(f"[{each}]" for each in seen) + "\n" + machine
     output = os.fsdecode(log.read_bytes())
     assert output[: len(start)] == start

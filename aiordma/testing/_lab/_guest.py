@@ -18,11 +18,9 @@ _KERNEL_ARGUMENTS = (
     "cryptomgr.notests no_timer_check tsc=reliable nowatchdog norandmaps maxcpus=1"
 )
 
-# The guest runs the host's programs with the host's settings, which may count on x86-64-v3. QEMU's
-# Haswell has that too, but its `rep movsb` makes copying slower. Without xsaveopt the boot hangs.
-# With rdrand, the kernel has entropy at once.
-_CPU = "Nehalem,level=13,+xsave,+xsaveopt,+avx,+avx2,+fma,+bmi1,+bmi2,+f16c,+movbe,+abm,+rdrand"
-_EMULATED = ("-accel", "tcg,thread=multi", "-cpu", _CPU)
+# Nehalem is the least that x86-64-v2 wheels run on. Do not add AVX2: with QEMU 7.2's, NumPy's
+# argsort is silently wrong. With rdrand, the kernel has entropy at once.
+_EMULATED = ("-accel", "tcg,thread=multi", "-cpu", "Nehalem,+rdrand")
 _KVM = ("-accel", "kvm", "-cpu", "host")
 
 

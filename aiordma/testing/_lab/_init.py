@@ -182,6 +182,8 @@ def _with_environment(command: Sequence[str], options: Options) -> str:
     environment["PATH"] = _host.search_path()
     # Bytecode written in a guest stays there, and compiling again in each process is slow.
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    # It names the host's CPU, whose instructions an emulated one may lack.
+    environment.pop("OPENBLAS_CORETYPE", None)
     if options.hosts == 2:
         environment["PATH"] += f":{_HOME}/bin"
     # The host's env, because busybox would run its own applet in place of a program.
