@@ -88,6 +88,7 @@ class AsyncioLoop:
         threading.Thread(target=run, name="aiordma").start()
 
     def spawn(self, run: Run, then: Callback, context: Context | None = None) -> Job:
+        # The task copies it too, but an eager one may spawn again, and a context is entered once.
         context = copy_context() if context is None else context.copy()
         # Not `context=`, which a task factory need not take.
         task = context.run(self._loop.create_task, in_python_frame(run))

@@ -1,9 +1,9 @@
 """A Dask listener on a message listener."""
 
-import asyncio
 import contextvars
 import logging
 from collections.abc import Awaitable, Callable
+from functools import partial
 from ipaddress import ip_address
 from typing import Any
 
@@ -44,7 +44,6 @@ class RdmaListener(BaseListener):
         self._contact_host = default_host
         self._context = contextvars.copy_context()
         self._listener: Listener | None = None
-        self._tasks: set[asyncio.Task[None]] = set()  # the loop holds tasks weakly
 
     async def start(self) -> None:
         device, settings = configured()
@@ -87,10 +86,9 @@ class RdmaListener(BaseListener):
     def _accept(self) -> None:
         assert self._listener is not None
         while self._listener._ready:
-            serving = self._serve(self._listener._ready.popleft())
-            task = asyncio.create_task(serving, context=self._context.copy())
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            connection = self._listener._ready.popleft()
+            serve = partial(self._serve, connection)
+            connection._runtime.loop.spawn(serve, lambda: None, self._context)
 
     async def _serve(self, connection: Connection) -> None:
         comm = RdmaComm(connection, address_of(*connection.peer), self._deserialize)

@@ -1,6 +1,7 @@
 """The comm itself, in one process. Dask is slow to import, so that waits until a test runs."""
 
 import asyncio
+import contextvars
 import errno
 import gc
 import os
@@ -90,6 +91,27 @@ async def test_a_cancelled_read_ends_the_comm(comm):
         with pytest.raises(comm.CommClosedError):
             await b.read()
         assert a.closed()
+
+
+async def test_a_handler_runs_in_the_listeners_context_under_a_plain_task_factory(comm):
+    place, accepted = contextvars.ContextVar("place"), asyncio.Queue()
+    loop = asyncio.get_running_loop()
+
+    async def handle(end):
+        accepted.put_nowait((end, place.get()))
+
+    place.set("at the listener")
+    async with comm.listen("rdma://127.0.0.1", handle) as listener:
+        place.set("at the client")
+        loop.set_task_factory(lambda loop, run, **_: asyncio.Task(run, loop=loop))
+        try:
+            client = await comm.connect(listener.contact_address)
+            server, seen = await accepted.get()
+        finally:
+            loop.set_task_factory(None)
+    client.abort()
+    server.abort()
+    assert seen == "at the listener"
 
 
 async def test_a_forgotten_comm_is_closed(comm):
