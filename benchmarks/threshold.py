@@ -2,7 +2,7 @@
 
 For each size it times a round trip between two processes, with `copy_limit` set to copy everything
 and to copy nothing, in interleaved rounds. The default `copy_limit` is the last size that copying
-wins. AIORDMA_DEVICE chooses the device.
+wins on every host. AIORDMA_DEVICE chooses the device.
 """
 
 import argparse

@@ -9,7 +9,7 @@ from ._wire import RESERVED_SLOTS, SLOT_BYTES, WINDOW, Terms
 
 KEEPALIVE_SECONDS = 60.0
 MAX_SIZE = 16 << 30
-COPY_LIMIT = 48 << 10  # the largest size at which benchmarks/threshold.py finds copying faster
+COPY_LIMIT = 48 << 10  # up to here, benchmarks/threshold.py always finds copying faster
 
 
 class ConnectionOptions(TypedDict, total=False):
