@@ -1,8 +1,9 @@
-"""``aiordma lab``: run a command on Soft-RoCE."""
+"""``aiordma lab``: run a command on Soft-RoCE or Soft-iWARP."""
 
 import signal
 import sys
 from pathlib import Path
+from typing import Literal
 
 import click
 
@@ -22,6 +23,13 @@ def _mebibytes(context: click.Context, parameter: click.Parameter, text: str) ->
 
 
 @click.command(context_settings={"allow_interspersed_args": False, "show_default": True})
+@click.option(
+    "--device",
+    type=click.Choice(["rxe", "siw"]),
+    default="rxe",
+    help="The guests' RDMA device: Soft-RoCE as rxe0, or Soft-iWARP as siw0. "
+    "If the kernel lacks siw, it is built once and cached.",
+)
 @click.option(
     "--hosts",
     type=click.IntRange(1, 2),
@@ -53,6 +61,7 @@ def _mebibytes(context: click.Context, parameter: click.Parameter, text: str) ->
 )
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def lab(
+    device: Literal["rxe", "siw"],
     hosts: int,
     timeout: int,
     cpus: int,
@@ -61,12 +70,12 @@ def lab(
     writable: tuple[Path, ...],
     command: tuple[str, ...],
 ) -> None:
-    """Run COMMAND on Soft-RoCE, with no RDMA NIC.
+    """Run COMMAND on Soft-RoCE or Soft-iWARP, with no RDMA NIC.
 
-    COMMAND runs as root in a QEMU guest that has the RDMA device rxe0 and no network to the
-    outside. It gets your files, working directory, environment and standard streams. What it
-    writes to files is discarded, except under --writable. The device's addresses are in
-    $AIORDMA_LAB_ADDRESS and $AIORDMA_LAB_ADDRESS6.
+    COMMAND runs as root in a QEMU guest that has one RDMA device and no network to the outside.
+    It gets your files, working directory, environment and standard streams. What it writes to
+    files is discarded, except under --writable. The device's name is in $AIORDMA_LAB_DEVICE, and
+    its addresses are in $AIORDMA_LAB_ADDRESS and $AIORDMA_LAB_ADDRESS6.
 
     The exit status is COMMAND's, or 124 at the time limit, or 125 if the lab itself fails.
 
@@ -74,7 +83,7 @@ def lab(
     Examples:
       aiordma lab -- ibv_devinfo
       aiordma lab --writable reports -- pytest --junitxml reports/junit.xml
-      aiordma lab --hosts 2 -- lab-peer rdma link
+      aiordma lab --device siw --hosts 2 -- lab-peer rdma link
     """
     # Imported here, so that the other subcommands do not pay for it.
     from aiordma.testing._lab import LabError, Options, run
@@ -85,6 +94,7 @@ def lab(
             signal.signal(number, lambda received, frame: sys.exit(128 + received))
 
     options = Options(
+        device=device,
         hosts=hosts,
         timeout=timeout or None,
         cpus=cpus,

@@ -32,7 +32,7 @@ print("sorted:", numbers[numbers.argsort()].tolist() == list(range(1000)), (squa
 """
 
 ONE_HOST = """
-printf '[%s]' "$@" "$ODD" "$PWD" "$(cat)" "$(ulimit -l)" "$AIORDMA_LAB"
+printf '[%s]' "$@" "$ODD" "$PWD" "$(cat)" "$(ulimit -l)" "$AIORDMA_LAB" $AIORDMA_LAB_DEVICE
 echo
 echo "routes: $(ip route show default; ip -6 route show default)"
 echo links: $(ls /sys/class/net)
@@ -74,6 +74,14 @@ read -r output_arrived
 echo c >/proc/sysrq-trigger
 """
 
+SOFT_IWARP = """
+for host in "" $1; do
+    $host sh -c 'echo $AIORDMA_LAB_DEVICE $(ls /sys/class/infiniband) $(rdma link | cut -d" " -f4)'
+done
+ping_across ${AIORDMA_LAB_PEER_ADDRESS-$AIORDMA_LAB_ADDRESS} $1
+ping_across ${AIORDMA_LAB_PEER_ADDRESS6-$AIORDMA_LAB_ADDRESS6} $1
+"""
+
 
 @pytest.fixture(autouse=True)
 def importable_from_anywhere(monkeypatch):
@@ -101,7 +109,7 @@ def test_a_command_runs_on_soft_roce_as_if_it_ran_here(tmp_path):
     assert result.returncode == 42, result.stderr
     # On a first run, a note about fetching the kernel comes before it.
     assert result.stderr.splitlines()[-1] == b"complaint"
-    seen = [*arguments, "a='b'\n", directory, "typed", "unlimited", "1"]
+    seen = [*arguments, "a='b'\n", directory, "typed", "unlimited", "1", "rxe0"]
     machine = "routes: \nlinks: lab0 lo\nsorted: True 1000000.0\n"
     start = "earlier\n" + "".join(f"[{each}]" for each in seen) + "\n" + machine
     output = os.fsdecode(log.read_bytes())
@@ -152,3 +160,16 @@ def test_two_hosts_talk_and_either_can_die():
     assert lab.returncode == 125
     assert "host 1 died before the command ended" in stderr
     assert "Kernel panic" in stderr
+
+
+@pytest.mark.parametrize(("hosts", "peer"), [(1, ""), (2, "lab-peer")])
+def test_rping_runs_on_soft_iwarp(hosts, peer):
+    options = ["--device", "siw", "--hosts", str(hosts), "--timeout", "180"]
+    result = subprocess.run(
+        [*LAB, *options, "--", "bash", "-c", PING_ACROSS + SOFT_IWARP, "bash", peer],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines() == ["siw0 siw0 ACTIVE"] * hosts

@@ -13,7 +13,9 @@ pytestmark = pytest.mark.soft
 
 
 def options(*writable: Path) -> Options:
-    return Options(hosts=1, timeout=1, cpus=1, memory_mib=256, kernel=None, writable=writable)
+    return Options(
+        device="rxe", hosts=1, timeout=1, cpus=1, memory_mib=256, kernel=None, writable=writable
+    )
 
 
 @pytest.fixture
@@ -30,6 +32,7 @@ def programs(tmp_path, monkeypatch):
     [
         ([], "Missing argument 'COMMAND...'"),
         (["--hosts", "3", "true"], "'--hosts'"),
+        (["--device", "mlx5", "true"], "'rxe', 'siw'"),
         (["--cpus", "0", "true"], "'--cpus'"),
         (["--timeout", "-1", "true"], "'--timeout'"),
         (["--memory", "plenty", "true"], "such as 512M or 2G"),

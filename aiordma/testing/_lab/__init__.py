@@ -1,4 +1,4 @@
-"""The lab: Soft-RoCE in QEMU guests that see the host's files.
+"""The lab: Soft-RoCE or Soft-iWARP in QEMU guests that see the host's files.
 
 It imports nothing else from aiordma, so it works when the extension is unbuilt or broken.
 """

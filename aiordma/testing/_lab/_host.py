@@ -1,9 +1,12 @@
 """What the lab needs from the host: its programs and a cache directory."""
 
+import fcntl
 import os
 import platform
 import shutil
 import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from ._errors import LabError
@@ -32,11 +35,17 @@ def find(program: str) -> str:
     return os.path.abspath(path)
 
 
-def call(program: str, *arguments: str | Path, cwd: Path | None = None) -> str:
+def call(
+    program: str,
+    *arguments: str | Path,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+) -> str:
     """Run a program and return its output."""
     result = subprocess.run(
         [find(program), *arguments],
         cwd=cwd,
+        env=env,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -78,3 +87,11 @@ def cache_directory() -> Path:
     path = platformdirs.user_cache_path("aiordma") / "lab"
     path.mkdir(parents=True, exist_ok=True)
     return path
+
+
+@contextmanager
+def lock(path: Path) -> Iterator[None]:
+    """Wait for other labs that hold `path`, so that only one fills an entry of the cache."""
+    with path.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

@@ -75,13 +75,14 @@ echo 0 >/proc/sys/net/ipv6/conf/{interface}/accept_dad
 ip address add {address}/24 dev {interface}
 ip address add {address6}/64 dev {interface}
 ip link set {interface} up
-{rdma} link add rxe0 type rxe netdev {interface}
 
 # The kernel brings the port up, fills the GID table and names the ports in the background.
 await() {{ until grep -qs "$@"; do usleep 1000; done; }}
-await ACTIVE /sys/class/infiniband/rxe0/ports/1/state
-await {gid} /sys/class/infiniband/rxe0/ports/1/gids/[0-3]
-await {gid6} /sys/class/infiniband/rxe0/ports/1/gids/[0-3]
+# siw's port stays down if the carrier comes after the device is added.
+await 1 /sys/class/net/{interface}/carrier
+{rdma} link add {device} type {driver} netdev {interface}
+await ACTIVE /sys/class/infiniband/{device}/ports/1/state
+for gid in {gids}; do await $gid /sys/class/infiniband/{device}/ports/1/gids/[0-3]; done
 await control /sys/class/virtio-ports/*/name
 for cpu in /sys/devices/system/cpu/cpu[1-9]*/online; do [ ! -e $cpu ] || echo 1 >$cpu; done
 
@@ -133,6 +134,7 @@ exec sleep 1000d
 
 def files(host: int, command: Sequence[str], options: Options, kernel: Kernel) -> dict[str, str]:
     """The scripts of one guest, by their paths in its initramfs."""
+    addresses = (_network.address(host), _network.address6(host))
     main = _MAIN.format(
         home=_HOME,
         hostname=_network.hostname(host),
@@ -140,8 +142,10 @@ def files(host: int, command: Sequence[str], options: Options, kernel: Kernel) -
         interface=_network.INTERFACE,
         address=_network.address(host),
         address6=_network.address6(host),
-        gid=_network.gid(_network.address(host)),
-        gid6=_network.gid(_network.address6(host)),
+        device=options.device_name,
+        driver=options.device,
+        # An iWARP port's only GID is its MAC address.
+        gids=" ".join(map(_network.gid, addresses)) if options.device == "rxe" else "",
         rdma=shlex.quote(_host.find("rdma")),
     )
     scripts = {"init": _boot(options, kernel)}
@@ -156,7 +160,7 @@ def files(host: int, command: Sequence[str], options: Options, kernel: Kernel) -
         if options.hosts == 2:
             scripts["lab/bin/lab-peer"] = f'#!/bin/sh\nexec {_peer("call")} "$@"\n'
     else:
-        values = [f"{name}={value}" for name, value in _network.variables(2, 2).items()]
+        values = [f"{name}={value}" for name, value in _network.variables(2, options).items()]
         # The shell stays, as process 1, to reap orphans.
         main += f"{_peer('serve')} {shlex.join(values)} >&3\nexit\n"
     return {**scripts, "lab/main": main}
@@ -178,7 +182,7 @@ def _boot(options: Options, kernel: Kernel) -> str:
 
 
 def _with_environment(command: Sequence[str], options: Options) -> str:
-    environment = {**os.environ, **_network.variables(1, options.hosts)}
+    environment = {**os.environ, **_network.variables(1, options)}
     environment["PATH"] = _host.search_path()
     # Bytecode written in a guest stays there, and compiling again in each process is slow.
     environment.pop("PYTHONDONTWRITEBYTECODE", None)

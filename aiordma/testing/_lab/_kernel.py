@@ -1,6 +1,5 @@
 """Find or fetch a kernel that has Soft-RoCE."""
 
-import fcntl
 import os
 import re
 import sys
@@ -12,11 +11,10 @@ from pathlib import Path
 from . import _host
 from ._errors import LabError
 
+_MODULES = ("virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay", "rdma_ucm")
+
 # rdma_rxe asks for crc32 only when a link is added, so it is not among its dependencies.
-_MODULES = (
-    *("virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay"),
-    *("crc32_generic", "rdma_rxe", "rdma_ucm"),
-)
+RXE_MODULES = ("crc32_generic", "rdma_rxe")
 
 # Debian's generic flavour. The cloud one has no rdma_rxe, and meta packages hold no files.
 _PACKAGE_PATTERN = r"^linux-image-[0-9]+\.[0-9]+\.[0-9]+(-[0-9]+|\+deb[0-9]+(\+[0-9]+)?)-amd64$"
@@ -63,7 +61,7 @@ class Kernel:
                 f"{self.modules} has no index. To make one: depmod -b {self.root} {self.release}"
             )
         try:
-            self.module_files("dummy", "virtio_net")
+            self.module_files("dummy", "virtio_net", *RXE_MODULES)
         except LabError as error:
             raise LabError(f"{self.image} lacks a module that the lab needs.\n{error}") from None
 
@@ -77,9 +75,7 @@ def choose(image: Path | None) -> Kernel:
     if installed := _newest_usable(Path("/boot").glob("vmlinuz-*")):
         return installed
     cache = _host.cache_directory()
-    with (cache / "fetch.lock").open("w") as lock:
-        # Concurrent first runs wait for one download.
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _host.lock(cache / "fetch.lock"):
         return _newest_usable(cache.glob("linux-image-*/boot/vmlinuz-*")) or _fetch(cache)
 
 

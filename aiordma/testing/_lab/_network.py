@@ -2,6 +2,8 @@
 
 import socket
 
+from ._options import Options
+
 INTERFACE = "lab0"
 CONTROL_INTERFACE = "control0"
 
@@ -27,15 +29,16 @@ def gid(ip: str) -> str:
     return socket.inet_pton(socket.AF_INET6, ip if ":" in ip else f"::ffff:{ip}").hex(":", 2)
 
 
-def variables(host: int, hosts: int) -> dict[str, str]:
+def variables(host: int, options: Options) -> dict[str, str]:
     """What a command on `host` is told about the lab."""
     values = {
         "AIORDMA_LAB": "1",
         "AIORDMA_LAB_ADDRESS": address(host),
         "AIORDMA_LAB_ADDRESS6": address6(host),
+        "AIORDMA_LAB_DEVICE": options.device_name,
         "AIORDMA_LAB_INTERFACE": INTERFACE,
     }
-    if hosts == 2:
+    if options.hosts == 2:
         values["AIORDMA_LAB_PEER_ADDRESS"] = address(3 - host)
         values["AIORDMA_LAB_PEER_ADDRESS6"] = address6(3 - host)
     return values

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from . import _host, _init, _initramfs, _kernel, _relay
+from . import _host, _init, _initramfs, _kernel, _relay, _siw
 from ._errors import LabError, TimeLimitError
 from ._guest import Guest
 from ._kernel import Kernel
@@ -49,9 +49,10 @@ def run(command: Sequence[str], options: Options) -> int:
         _check_directories(options)
         _host.check()
         kernel = _kernel.choose(options.kernel)
+        modules = _modules(kernel, options)
         kvm = _kvm_works(kernel, options)
         deadline = _Deadline(options.timeout)
-        with _boot(command, options, kernel, deadline, kvm=kvm) as (first, *others):
+        with _boot(command, options, kernel, modules, deadline, kvm=kvm) as (first, *others):
             status = _converse(first, deadline)
             # A command may power a peer off on purpose, so this is news only after a failure.
             for peer in others:
@@ -72,15 +73,25 @@ def _check_directories(options: Options) -> None:
         raise LabError("/ cannot be --writable: name the directories that the command writes to")
 
 
+def _modules(kernel: Kernel, options: Options) -> list[Path]:
+    nic = "dummy" if options.hosts == 1 else "virtio_net"
+    if options.device == "siw":
+        return _siw.module_files(kernel, nic)
+    return kernel.module_files(nic, *_kernel.RXE_MODULES)
+
+
 def _kvm_works(kernel: Kernel, options: Options) -> bool:
     """Some nested hypervisors offer a KVM whose guests crash, and only a boot shows it."""
     if not os.access("/dev/kvm", os.R_OK | os.W_OK):
         return False
     verdict = _host.cache_directory() / f"kvm-{os.uname().release}-{kernel.release}"
     if not verdict.exists():
-        plain = dataclasses.replace(options, hosts=1, cpus=2, memory_mib=512, writable=())
+        plain = dataclasses.replace(
+            options, device="rxe", hosts=1, cpus=2, memory_mib=512, writable=()
+        )
+        modules = _modules(kernel, plain)
         try:
-            with _boot(["true"], plain, kernel, _Deadline(_KVM_PROBE_SECONDS), kvm=True):
+            with _boot(["true"], plain, kernel, modules, _Deadline(_KVM_PROBE_SECONDS), kvm=True):
                 answer = "works"
         except LabError:
             answer = "broken"
@@ -92,12 +103,17 @@ def _kvm_works(kernel: Kernel, options: Options) -> bool:
 
 @contextmanager
 def _boot(
-    command: Sequence[str], options: Options, kernel: Kernel, deadline: _Deadline, *, kvm: bool
+    command: Sequence[str],
+    options: Options,
+    kernel: Kernel,
+    modules: Sequence[Path],
+    deadline: _Deadline,
+    *,
+    kvm: bool,
 ) -> Iterator[list[Guest]]:
     """Yield the guests once all are ready."""
     with ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aiordma-lab-")))
-        modules = kernel.module_files("dummy" if options.hosts == 1 else "virtio_net")
         # Two hosts have two cables: one for RDMA, and one for lab-peer.
         count = 2 if options.hosts == 2 else 0
         cables = [socket.socketpair(type=socket.SOCK_DGRAM) for _ in range(count)]
