@@ -2,25 +2,13 @@
 
 from contextlib import asynccontextmanager
 
+from release.version1 import BEGIN, frame, greeting, hello
+
 import aiordma
-from aiordma.messages._handshake import Handshake, greeting
-from aiordma.messages._wire import BEGIN, SIZE, SLOT_BYTES, WINDOW, Terms
-
-TERMS = Terms(WINDOW, SLOT_BYTES, 1 << 30)
-
-
-def frame(kind, body=b"", credits=0):
-    return bytes([kind, credits]) + body
 
 
 def begin(size, first=b""):
-    return frame(BEGIN, SIZE.pack(size) + first)
-
-
-def hello():
-    frames = []
-    Handshake(frames.append, TERMS, None, is_client=True)
-    return frames[0]
+    return frame(BEGIN, size.to_bytes(8, "big") + first)
 
 
 def knock(listener, service="messages", **options):

@@ -15,6 +15,7 @@ def pytest_addoption(parser):
     parser.addoption("--loops", default="asyncio,uvloop,trio", help="the loops to test on")
     parser.addoption("--boot-lab", action="store_true", help="also test `aiordma lab` itself")
     parser.addoption("--pyverbs", action="store_true", help="also test adoption, in the lab")
+    parser.addoption("--releases", help="the folder that tests/release/releases.py has filled")
     parser.addoption("--slow", action="store_true", help="also run the slow tests")
 
 
@@ -52,6 +53,7 @@ def pytest_collection_modifyitems(config, items):
         "boots_lab": config.getoption("boot_lab"),
         "rdma_core": config.getoption("boot_lab"),
         "pyverbs": config.getoption("pyverbs"),
+        "release": config.getoption("releases"),
         "slow": config.getoption("slow"),
     }
     kept, left_out = [], []

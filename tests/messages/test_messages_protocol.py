@@ -3,18 +3,19 @@
 from collections import deque
 
 import pytest
-from by_hand import TERMS, begin, frame, hello
+from by_hand import begin, frame
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiordma import RemoteRegion
 from aiordma.messages import _wire as wire
-from aiordma.messages._handshake import MAGIC, Handshake, Refused, check_greeting, greeting
+from aiordma.messages._handshake import MAGIC, Handshake, Refused, check_greeting
 from aiordma.messages._keepalive import TICKS_PER_KEEPALIVE, Keepalive, Verdict
 from aiordma.messages._protocol import LongMessage, Protocol
 
 pytestmark = pytest.mark.soft
 
+TERMS = wire.Terms(wire.WINDOW, wire.SLOT_BYTES, 1 << 30)
 PAID = (wire.WHOLE, wire.BEGIN, wire.PART, wire.OFFER, wire.WITHDRAW)
 BOUNDS = {wire.CREDIT: 2, wire.RELEASE: wire.MAX_OFFERS, wire.PING: 1, wire.PONG: 1}
 
@@ -238,23 +239,6 @@ def test_a_proof_covers_the_terms():
     client.receive(down[0])
     with pytest.raises(Refused, match="secrets differ"):
         server.receive(up[1])
-
-
-def test_the_wire_format_is_frozen():
-    assert greeting("rpc") == b"aiordmsg\1\1rpc" + bytes(13)
-    assert hello()[:16].hex() == "0b00" + "00" + "30" + "00000800" + "0000000040000000"
-    end = End(8)
-    end.whole(), end.begin(), end.part(), end.offer(), end.withdraw(), end.ping()
-    end.protocol.send_close()
-    assert [sent.hex() for sent in end.wire] == [
-        "01000001",
-        "020000000000000000050002",
-        "030078",
-        "0400" + "00" * 15 + "01" + "00" * 4,
-        "0500",
-        "0800",
-        "0a00",
-    ]
 
 
 def test_versions_must_overlap():
