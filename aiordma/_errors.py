@@ -57,6 +57,7 @@ class ConnectError(RdmaError, ConnectionError):
 
     Attributes:
         private_data: What a server that rejected the connection said, zero-padded.
+        errno: `ECONNREFUSED`, `EHOSTUNREACH` or `ETIMEDOUT`, if that is the cause; else None.
     """
 
     def __init__(self, message: str, private_data: bytes = b"") -> None:

@@ -6,7 +6,7 @@ from ipaddress import IPv6Address
 from typing import ClassVar, Self
 
 from .._drivers.interface import Gid, GidType
-from .._engine import byte_view
+from .._engine import plain_view
 from .._errors import RdmaError
 from .options import whole_number
 
@@ -38,9 +38,10 @@ class QPAddress:
         whole_number("qp_num", self.qp_num, 0, (1 << 24) - 1)
         whole_number("psn", self.psn, 0, (1 << 24) - 1)
         whole_number("lid", self.lid, 0, (1 << 16) - 1)
-        object.__setattr__(self, "gid", bytes(byte_view(self.gid, True)))
-        if len(self.gid) != 16:
-            raise ValueError(f"gid must be 16 bytes, not {len(self.gid)}")
+        gid = plain_view(self.gid)
+        if gid.nbytes != 16:
+            raise ValueError(f"gid must be 16 bytes, not {gid.nbytes}")
+        object.__setattr__(self, "gid", gid.tobytes())
         if self.mtu not in MTUS:
             raise ValueError(f"mtu must be one of {MTUS}, not {self.mtu!r}")
 
@@ -51,10 +52,10 @@ class QPAddress:
     @classmethod
     def from_bytes(cls, data: bytes | bytearray | memoryview) -> Self:
         """The reverse of `to_bytes`. Raises `ValueError` for anything else."""
-        view = byte_view(data, True)
-        if len(view) != cls.NBYTES:
-            raise ValueError(f"a QPAddress is {cls.NBYTES} bytes, not {len(view)}")
-        qp_num, psn, lid, mtu, gid = _LAYOUT.unpack(view)
+        view = plain_view(data)
+        if view.nbytes != cls.NBYTES:
+            raise ValueError(f"a QPAddress is {cls.NBYTES} bytes, not {view.nbytes}")
+        qp_num, psn, lid, mtu, gid = _LAYOUT.unpack(view.tobytes())
         return cls(qp_num=qp_num, psn=psn, lid=lid, gid=gid, mtu=mtu)
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -1,6 +1,7 @@
 """rdma_cm on the loop: one channel for all ids, and the states of a connection."""
 
 import enum
+import errno
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,7 +18,7 @@ from .._drivers.interface import (
     Transport,
 )
 from .._drivers.interface import CmEventType as Event
-from .._engine import byte_view
+from .._engine import plain_view
 from .._errors import ConnectError, ConnectionLostError, PeerClosedError, RdmaError
 from .adapter import removal_error
 from .address import MTUS
@@ -55,10 +56,10 @@ def split_mtu_note(private_data: bytes) -> tuple[bytes, int]:
 
 
 def checked_private_data(data: object, limit: int) -> bytes:
-    view = byte_view(data, True)
-    if len(view) > limit:
-        raise ValueError(f"private_data is at most {limit} bytes here, not {len(view)}")
-    return bytes(view)
+    view = plain_view(data)
+    if view.nbytes > limit:
+        raise ValueError(f"private_data is at most {limit} bytes here, not {view.nbytes}")
+    return view.tobytes()
 
 
 class Switchboard:
@@ -146,6 +147,13 @@ _ENDINGS: dict[int, str] = {
     Event.DEVICE_REMOVAL: "the device was removed",
 }
 
+_ERRNOS: dict[int, int] = {
+    Event.ADDR_ERROR: errno.EHOSTUNREACH,
+    Event.ROUTE_ERROR: errno.EHOSTUNREACH,
+    Event.UNREACHABLE: errno.EHOSTUNREACH,
+    Event.REJECTED: errno.ECONNREFUSED,
+}
+
 
 def _why(event: CmEvent) -> str:
     if event.type != Event.REJECTED:
@@ -226,7 +234,9 @@ class Connection:
     def _error_for(self, event: CmEvent) -> RdmaError:
         where = f"{self.peer.host} port {self.peer.port}"
         if self.state is not State.ESTABLISHED:
-            return ConnectError(f"cannot connect to {where}: {_why(event)}.", event.private_data)
+            error = ConnectError(f"cannot connect to {where}: {_why(event)}.", event.private_data)
+            error.errno = _ERRNOS.get(event.type)
+            return error
         if event.type == Event.DISCONNECTED:
             return PeerClosedError(
                 f"the peer at {where} closed the connection, or its process ended"

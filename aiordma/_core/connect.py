@@ -1,5 +1,6 @@
 """The client's side of rdma_cm."""
 
+import errno
 from ipaddress import ip_address
 from typing import Unpack
 
@@ -9,7 +10,7 @@ from .cm import Connection, State, Switchboard, checked_private_data, choose_dev
 from .device import Device
 from .diagnosis import explained
 from .hosts import on_rdma_port, port_addresses, resolve
-from .options import QPOptions, Settings, duration, whole_number
+from .options import QPOptions, Settings, port_number, time_limit
 from .qp import QP
 from .resource import factory
 from .runtime import current_runtime
@@ -20,7 +21,7 @@ RESOLVE_SECONDS = 10.0  # for ARP, or InfiniBand's path query
 @factory
 async def connect(
     host: str,
-    port: int,
+    port: int | str,
     *,
     device: Device | str | None = None,
     private_data: bytes = b"",
@@ -42,9 +43,8 @@ async def connect(
         ConnectError: Refused, rejected, unreachable, or not done in time.
         RdmaError: This host lacks a device, or the resources for a QP.
     """
-    port = whole_number("port", port, 1, 65535)
-    if connect_timeout is not None:
-        duration("connect_timeout", connect_timeout)
+    port = port_number(port, 1)
+    connect_timeout = time_limit("connect_timeout", connect_timeout)
     dialer = _Dialer(device, Settings.of(options), private_data)
     try:
         async with dialer.runtime.loop.timeout(connect_timeout):
@@ -58,11 +58,16 @@ async def connect(
                     errors.append(error)
             raise errors[0]
     except TimeoutError:
-        raise ConnectError(
-            f"cannot connect to {host} port {port}: no answer in {connect_timeout} seconds. "
-            "Check the address and the link, and that the server's loop runs; "
-            "or raise connect_timeout."
-        ) from None
+        raise late_error(host, port, connect_timeout) from None
+
+
+def late_error(host: str, port: int | str, seconds: float | None) -> ConnectError:
+    error = ConnectError(
+        f"cannot connect to {host} port {port}: no answer in {seconds:g} seconds. Check the "
+        "address and the link, and that the server's loop runs; or raise connect_timeout."
+    )
+    error.errno = errno.ETIMEDOUT
+    return error
 
 
 class _Dialer:

@@ -26,7 +26,7 @@ async def resolve(runtime: Runtime, host: str, kind: type[RdmaError]) -> list[IP
     except (OSError, UnicodeError) as error:
         raise kind(
             f"cannot resolve {host!r} ({error}). Check the name, or give an address."
-        ) from None
+        ) from error
     addresses = dict.fromkeys(ip_address(info[4][0]) for info in found)
     return sorted(addresses, key=lambda address: address.version)
 

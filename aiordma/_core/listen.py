@@ -1,5 +1,6 @@
 """The server's side of rdma_cm."""
 
+import errno
 import inspect
 import logging
 from collections import deque
@@ -12,6 +13,8 @@ from .._drivers.interface import (
     MAX_REJECT_DATA,
     CmEvent,
     CmEventType,
+    CmId,
+    Driver,
     Endpoint,
     IPAddress,
 )
@@ -30,10 +33,10 @@ from .cm import (
 from .device import Device
 from .diagnosis import explained
 from .hosts import on_rdma_port, resolve
-from .options import QPOptions, Settings, whole_number
+from .options import Port, QPOptions, Settings, port_number, whole_number
 from .qp import QP
 from .resource import Resource, caller, factory
-from .runtime import current_runtime
+from .runtime import Runtime, current_runtime
 
 logger = logging.getLogger("aiordma")
 
@@ -81,7 +84,7 @@ class Listener(Resource):
 
     def __init__(
         self,
-        address: IPAddress,
+        address: IPAddress | None,
         port: int,
         *,
         device: Device | str | None,
@@ -92,7 +95,9 @@ class Listener(Resource):
     ) -> None:
         runtime = current_runtime()
         self._device, driver, self._nic = choose_device(device, settings)
-        bound = on_rdma_port(driver, self._nic, address) if address.is_loopback else address
+        bound = address
+        if address is not None and address.is_loopback:
+            bound = on_rdma_port(driver, self._nic, address)
         self._local_only = bound != address
         self._backlog = backlog
         self._reply = reply
@@ -104,18 +109,20 @@ class Listener(Resource):
         self._cause: RdmaError | None = None
         # For a protocol on top, which has no task of its own: `_ready` or `_cause` has changed.
         self._on_news: Callable[[], object] = lambda: None
-        self._board, self._id = Switchboard.new_id(runtime, driver)
-        self._board.route(self._id, self._handle)
+        self._ids: list[CmId] = []
         try:
-            with explained(f"listening on {bound} port {port}"):
-                self._id.listen(Endpoint(str(bound), port), max(backlog, 1024))
-            if self._id.nic and self._nic not in (None, self._id.nic):
-                raise ValueError(f"{bound} is an address of {self._id.nic}, not of {self._nic}")
+            with explained(f"listening on {bound or 'every address'} port {port}"):
+                if bound is None:
+                    self._bind_both_versions(runtime, driver, port)
+                else:
+                    self._bind(runtime, driver, Endpoint(str(bound), port))
+            if (nic := self._ids[0].nic) and self._nic not in (None, nic):
+                raise ValueError(f"{bound} is an address of {nic}, not of {self._nic}")
         except BaseException:
-            self._board.destroy(self._id)
+            self._unbind()
             raise
         super().__init__(runtime)
-        self.host, self.port = self._id.local
+        self.host, self.port = self._ids[0].local
         if self._device is not None:
             self._device._listeners[self] = None
 
@@ -149,9 +156,36 @@ class Listener(Resource):
     def __repr__(self) -> str:
         return f"<Listener on {self.host} port {self.port}>"
 
+    def _bind(
+        self, runtime: Runtime, driver: Driver, address: Endpoint, ipv6_only: bool = False
+    ) -> None:
+        self._board, cm_id = Switchboard.new_id(runtime, driver)
+        self._board.route(cm_id, self._handle)
+        self._ids.append(cm_id)
+        cm_id.listen(address, max(self._backlog, 1024), ipv6_only)
+
+    def _bind_both_versions(self, runtime: Runtime, driver: Driver, port: int) -> None:
+        """One id for each IP version, since an iWARP NIC's IPv6 listener takes no IPv4 clients."""
+        while True:
+            self._bind(runtime, driver, Endpoint("0.0.0.0", port))
+            try:
+                self._bind(runtime, driver, Endpoint("::", self._ids[0].local.port), True)
+                return
+            except OSError as error:
+                if error.errno in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):  # no IPv6 here
+                    self._board.destroy(self._ids.pop())
+                    return
+                if port or error.errno != errno.EADDRINUSE:
+                    raise
+            self._unbind()  # the port that was free over IPv4 is taken over IPv6
+
+    def _unbind(self) -> None:
+        while self._ids:
+            self._board.destroy(self._ids.pop())
+
     def _handle(self, event: CmEvent) -> None:
         if event.type == CmEventType.DEVICE_REMOVAL:
-            self._let_go(removal_error(self._id.nic))
+            self._let_go(removal_error(event.id.nic))
         elif event.type == CmEventType.CONNECT_REQUEST:
             self._answer(event)
 
@@ -160,16 +194,17 @@ class Listener(Resource):
         request = ConnectRequest(connection.peer, event.private_data, self._reply)
         try:
             self._screen(request, event)
-            if not request._is_rejected:
-                with explained("accepting a connection"):
-                    self._accept(connection, event, request._reply)
-                return
-        except (RdmaError, ValueError) as error:
-            logger.warning("%r turned %s away: %s", self, request.peer.host, error)
-            request._turn_away("the server lacks the resources; its log says which")
         except Exception:
             logger.exception("%r turned %s away", self, request.peer.host)
             request._turn_away("the server met an error; its log says which")
+        if not request._is_rejected:
+            try:
+                with explained("accepting a connection"):
+                    self._accept(connection, event, request._reply)
+                return
+            except (RdmaError, ValueError) as error:
+                logger.warning("%r turned %s away: %s", self, request.peer.host, error)
+                request._turn_away("the server lacks the resources; its log says which")
         with suppress(OSError):  # the client may have gone
             event.id.reject(request._reply)
         connection.abort()
@@ -217,7 +252,7 @@ class Listener(Resource):
 
     def _let_go(self, error: RdmaError) -> None:
         self._cause = error
-        self._board.destroy(self._id)
+        self._unbind()
         for connection in list(self._handshakes):
             self._finish_handshake(connection)
         self._arrivals.wake_all()
@@ -234,7 +269,7 @@ class Listener(Resource):
 @factory
 async def listen(
     host: str | None,
-    port: int,
+    port: Port,
     *,
     device: Device | str | None = None,
     backlog: int = 512,
@@ -245,9 +280,9 @@ async def listen(
     """Listen through rdma_cm. A client's `connect` can finish before `accept` is called.
 
     Args:
-        host: A name or an address; `0.0.0.0`, `::` or None for every RDMA port. `localhost` binds
+        host: A name or an address. None is every RDMA port, over IPv4 and IPv6. `localhost` binds
             an address of a local RDMA port, and turns other hosts away.
-        port: 0 picks a free one; see `Listener.port`.
+        port: 0 or None picks a free one; see `Listener.port`.
         device: A `Device` for all connections, whose peers can then all reach its regions; or a
             name as for `open_device`. Without a `Device`, each QP gets its own.
         backlog: Connections made but not accepted. Further clients are rejected.
@@ -259,7 +294,7 @@ async def listen(
     Raises:
         RdmaError: The port is taken, or no RDMA port has the address.
     """
-    port = whole_number("port", port, 0, 65535)
+    port = port_number(port, 0)
     backlog = whole_number("backlog", backlog, 1, 1 << 20)
     reply = checked_private_data(private_data, MAX_ACCEPT_DATA)
     if inspect.iscoroutinefunction(on_request):
@@ -267,7 +302,7 @@ async def listen(
     settings = Settings.of(options)
     address, *_ = await resolve(current_runtime(), "" if host is None else host, RdmaError)
     return Listener(
-        address,
+        None if host in (None, "") else address,
         port,
         device=device,
         backlog=backlog,

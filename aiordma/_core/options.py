@@ -3,13 +3,18 @@
 import bisect
 import math
 import operator
+import socket
 from dataclasses import dataclass, fields
+from datetime import timedelta
 from typing import Any, TypedDict
 
 from .._drivers.interface import RNR_DELAYS, Limits, Transport
 from .cq import CQ
 
 MAX_DEPTH = 1 << 16
+FOR_EVER = 1e9  # seconds: 31 years, which every loop's timers can hold
+
+Port = int | str | None
 
 
 class QPOptions(TypedDict, total=False):
@@ -69,12 +74,36 @@ def byte_count(name: str, value: int | str, lowest: int = 0, highest: int = (1 <
     return whole_number(name, value, lowest, highest)
 
 
-def duration(name: str, value: Any, longest: float = 1e9) -> float:
-    if not isinstance(value, int | float) or isinstance(value, bool):
+def port_number(port: Port, lowest: int) -> int:
+    """A number, its digits, or a service's name. None is 0, which asks for any free port."""
+    if isinstance(port, str):
+        try:
+            port = int(port) if port.strip().isdecimal() else socket.getservbyname(port, "tcp")
+        except (OSError, ValueError):
+            raise ValueError(f"port must be a number or a service's name, not {port!r}") from None
+    if port is None and lowest:
+        raise TypeError("port must be the listener's port, not None")
+    return whole_number("port", 0 if port is None else port, lowest, 65535)
+
+
+def duration(name: str, value: Any, longest: float = FOR_EVER) -> float:
+    """Any real number of seconds, or a `timedelta`. Unless `longest` is given, infinity too."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    is_number = hasattr(value, "__float__") and not isinstance(value, bool | str | bytes)
+    if not is_number or (hasattr(value, "dtype") and value.dtype.kind not in "iuf"):
         raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
-    if not 0 <= value <= longest:
+    seconds = float(value)
+    if not seconds >= 0:
+        raise ValueError(f"{name} must be 0 seconds or more, not {value}")
+    if longest < FOR_EVER and seconds > longest:
         raise ValueError(f"{name} must be from 0 to {longest:g} seconds, not {value}")
-    return value
+    return min(seconds, FOR_EVER)
+
+
+def time_limit(name: str, value: Any) -> float | None:
+    """As `duration`, or None for no limit."""
+    return None if value is None else duration(name, value)
 
 
 @dataclass(kw_only=True, slots=True)
@@ -114,10 +143,10 @@ class Settings:
             setattr(self, name, whole_number(name, getattr(self, name), lowest, highest))
         if self.recv_size is not None:
             self.recv_size = byte_count("recv_size", self.recv_size, 0, 1 << 30)
-        duration("busy_poll", self.busy_poll)
-        duration("cancel_grace", self.cancel_grace)
-        duration("ack_timeout", self.ack_timeout, 8000)
-        duration("rnr_delay", self.rnr_delay, 0.49)
+        self.busy_poll = duration("busy_poll", self.busy_poll)
+        self.cancel_grace = duration("cancel_grace", self.cancel_grace)
+        self.ack_timeout = duration("ack_timeout", self.ack_timeout, 8000)
+        self.rnr_delay = duration("rnr_delay", self.rnr_delay, 0.49)
         if not isinstance(self.cq, CQ | None):
             raise TypeError(f"cq must be a CQ, not {type(self.cq).__name__}")
 

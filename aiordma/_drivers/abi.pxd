@@ -52,6 +52,7 @@ cdef extern from "abi.h" nogil:
         RDMA_PS_TCP
         RDMA_OPTION_ID
         RDMA_OPTION_ID_TOS
+        RDMA_OPTION_ID_AFONLY
         RDMA_CM_EVENT_CONNECT_REQUEST
         RDMA_CM_EVENT_DEVICE_REMOVAL
 

@@ -4,6 +4,7 @@ from .engine import (
     Completion,
     CompletionChannel,
     CompletionQueue,
+    Lock,
     Memory,
     Message,
     Pages,
@@ -15,12 +16,15 @@ from .engine import (
     WaitQueue,
     address_of,
     byte_view,
+    flattened,
+    plain_view,
 )
 
 __all__ = [
     "Completion",
     "CompletionChannel",
     "CompletionQueue",
+    "Lock",
     "Memory",
     "Message",
     "Pages",
@@ -32,4 +36,6 @@ __all__ = [
     "WaitQueue",
     "address_of",
     "byte_view",
+    "flattened",
+    "plain_view",
 ]

@@ -23,6 +23,7 @@ import operator
 import os
 import re
 import struct
+import sys
 
 from .._errors import (
     ClosedError, ConnectionLostError, QueueFullError, RdmaError, completion_error,

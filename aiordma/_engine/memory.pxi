@@ -2,21 +2,44 @@
 
 cdef object REMOTE_LAYOUT = struct.Struct("!QQI")
 cdef object FIELD_NAME = re.compile(":[^:]*:")
+cdef str HOLDS_POINTERS = "an array of Python objects holds pointers, not data"
 cdef object LARGEST_32 = 0xFFFF_FFFF
 cdef object LARGEST_64 = 0xFFFF_FFFF_FFFF_FFFF
 
 
-cpdef object byte_view(buffer, bint copy_if_scattered=False):
-    """A flat view of a buffer's bytes."""
+cpdef memoryview plain_view(buffer):
+    """A view of any buffer of plain data, in its own shape. It copies nothing."""
     try:
         view = memoryview(buffer)
     except TypeError:
         raise TypeError(f"expected a bytes-like object, not {type(buffer).__name__}") from None
+    except ValueError:
+        # The buffer protocol has no format for some of NumPy's dtypes, such as datetime64.
+        numpy = sys.modules.get("numpy")
+        if numpy is None or not isinstance(buffer, numpy.ndarray):
+            raise
+        if buffer.dtype.hasobject:
+            raise TypeError(HOLDS_POINTERS) from None
+        return memoryview(numpy.asarray(buffer).view(f"V{buffer.itemsize}"))
     if "O" in view.format and "O" in FIELD_NAME.sub("", view.format):
-        raise TypeError("an array of Python objects holds pointers, not data")
-    if not view.nbytes:
+        raise TypeError(HOLDS_POINTERS)
+    return view
+
+
+cdef inline bint is_contiguous(memoryview view) noexcept:
+    return PyBuffer_IsContiguous(PyMemoryView_GET_BUFFER(view), b"C")
+
+
+cpdef object byte_view(buffer, bint copy_if_scattered=False):
+    """A flat view of a buffer's bytes, in C order. Check its size first, if it may be copied."""
+    return flattened(plain_view(buffer), copy_if_scattered)
+
+
+cpdef memoryview flattened(memoryview view, bint copy_if_scattered):
+    """`byte_view`, for what `plain_view` gave."""
+    if not PyMemoryView_GET_BUFFER(view).len:
         return memoryview(b"" if view.readonly else bytearray())
-    if PyBuffer_IsContiguous(PyMemoryView_GET_BUFFER(view), b"C"):
+    if is_contiguous(view):
         return view.cast("B")
     if not copy_if_scattered:
         raise ValueError("the buffer must be C-contiguous; see numpy.ascontiguousarray")
@@ -78,10 +101,10 @@ cdef class RemoteRegion:
     @classmethod
     def from_bytes(cls, data):
         """The reverse of `to_bytes`. Raises `ValueError` for any other size."""
-        data = byte_view(data, True)
-        if len(data) != cls.NBYTES:
-            raise ValueError(f"a RemoteRegion is {cls.NBYTES} bytes, not {len(data)}")
-        addr, length, rkey = REMOTE_LAYOUT.unpack(data)
+        data = plain_view(data)
+        if data.nbytes != cls.NBYTES:
+            raise ValueError(f"a RemoteRegion is {cls.NBYTES} bytes, not {data.nbytes}")
+        addr, length, rkey = REMOTE_LAYOUT.unpack(data.tobytes())
         return cls(addr=addr, length=length, rkey=rkey)
 
     def __getitem__(self, index):

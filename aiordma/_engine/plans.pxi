@@ -41,7 +41,10 @@ cdef Piece* add_buffer(Work work, buffer, bint may_stage) except NULL:
     if is_frozen and not incoming:
         piece = work.add_piece(<size_t>PyBytes_AS_STRING(buffer), PyBytes_GET_SIZE(buffer))
     else:
-        buffer = byte_view(buffer, not incoming)
+        buffer = plain_view(buffer)
+        if not incoming and work.nbytes + buffer.nbytes > work.most_bytes:
+            return work.add_piece(0, buffer.nbytes)  # the caller refuses it, so spare the copy
+        buffer = flattened(buffer, not incoming)
         if incoming and buffer.readonly:
             raise ValueError("the buffer is read-only, so nothing can be received or read into it")
         is_frozen = type(buffer.obj) is bytes
@@ -89,6 +92,7 @@ cdef inline add_transfer(Work work, local, remote):
     cdef Py_ssize_t first = work.count
     cdef uint64_t offset = 0
     cdef Py_ssize_t i
+    work.most_bytes = work.nbytes + target.length
     add_local(work, local)
     for i in range(first, work.count):
         work.pieces[i].remote_addr = target.addr + offset
@@ -103,6 +107,7 @@ cdef inline add_transfer(Work work, local, remote):
 
 cdef Work plan_send(QueuePair qp, data, imm, bint may_stage=True):
     cdef Work work = new_work(qp, abi.IBV_WR_SEND, imm)
+    work.most_bytes = qp.sends.max_message
     add_local(work, data, may_stage)
     if work.nbytes > qp.sends.max_message:
         raise ValueError(

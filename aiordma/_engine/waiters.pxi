@@ -277,3 +277,50 @@ cdef class WaitQueue:
     cpdef wake_all(self):
         while self.first is not None:
             self.wake_one()
+
+
+@cython.final
+cdef class LockTicket(Waiter):
+    """A place in a `Lock`'s line."""
+
+    cdef Lock lock
+
+    cdef bint start(self) except -1:
+        if not self.lock.is_held:
+            self.lock.is_held = True
+            return False
+        self.lock.line.append(self)
+        return True
+
+    cpdef interrupted(self):
+        cdef bint has_lock = self.state == WOKEN
+        Waiter.interrupted(self)
+        if has_lock:
+            self.lock.release()
+
+
+@cython.final
+cdef class Lock:
+    """A lock that passes from task to task in order, and wakes only the next."""
+
+    cdef WaitQueue line
+    cdef bint is_held
+
+    def __init__(self, Reactor reactor not None):
+        self.line = WaitQueue(reactor)
+
+    def acquire(self):
+        """None if the caller now holds it; else something to await, after which it does."""
+        if not self.is_held:
+            self.is_held = True
+            return None
+        cdef LockTicket ticket = LockTicket.__new__(LockTicket)
+        ticket.reactor = self.line.reactor
+        ticket.lock = self
+        return ticket
+
+    cpdef release(self):
+        if self.line.first is None:
+            self.is_held = False
+        else:
+            self.line.wake_one()

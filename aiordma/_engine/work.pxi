@@ -26,6 +26,7 @@ cdef class Work(Waiter):
     cdef uint64_t next_offset
     cdef int outstanding          # requests in the send queue
     cdef uint64_t nbytes, operand, swap, old_value
+    cdef uint64_t most_bytes      # while planning: past this size, it will be refused
     cdef uint32_t imm
     cdef bint has_imm, is_write, is_done, has_failed, is_claimed
     cdef bint is_zero_copy        # the NIC touches the caller's memory
@@ -121,6 +122,7 @@ cdef class Work(Waiter):
         memory._uses += 1
         self.also_hold(memory)
         self.pieces[index].lkey = memory.lkey
+        self.pieces[index].addr = memory.addr  # a bounce buffer is elsewhere
 
     cdef inline bint writes_locally(self) noexcept:
         return self.opcode == RECEIVE or self.opcode == abi.IBV_WR_RDMA_READ

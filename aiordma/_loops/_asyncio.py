@@ -57,6 +57,10 @@ class AsyncioLoop:
         if not self._loop.is_closed():
             self._loop.call_soon(callback, context=self._context)
 
+    def call_soon_threadsafe(self, callback: Callback) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(callback)
+
     def call_later(self, seconds: float, callback: Callback) -> Cancellable:
         if self.closed:
             return _NeverFires()
@@ -81,8 +85,7 @@ class AsyncioLoop:
     def start_thread(self, job: Callback, then: Callback) -> None:
         def run() -> None:
             job()
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(then)
+            self.call_soon_threadsafe(then)
 
         # Not the default executor: the program may have filled that with threads that wait for us.
         threading.Thread(target=run, name="aiordma").start()

@@ -90,6 +90,10 @@ class TrioLoop:
         if runner is not None:
             lowlevel.reschedule(runner)
 
+    def call_soon_threadsafe(self, callback: Callback) -> None:
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(_guarded, callback)
+
     def call_later(self, seconds: float, callback: Callback) -> Cancellable:
         async def fire() -> None:
             await trio.sleep(seconds)
@@ -131,11 +135,7 @@ class TrioLoop:
         self._unwatch(self._writers, fd)
 
     def start_thread(self, job: Callback, then: Callback) -> None:
-        def deliver(_: object) -> None:
-            with suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(_guarded, then)
-
-        lowlevel.start_thread_soon(job, deliver)
+        lowlevel.start_thread_soon(job, lambda _: self.call_soon_threadsafe(then))
 
     def spawn(self, run: Run, then: Callback, context: Context | None = None) -> Job:
         scope = trio.CancelScope()

@@ -53,6 +53,9 @@ class Loop(Protocol):
 
     def call_soon(self, callback: Callback) -> None: ...
 
+    def call_soon_threadsafe(self, callback: Callback) -> None:
+        """For any thread, and for finalizers."""
+
     def call_later(self, seconds: float, callback: Callback) -> Cancellable: ...
 
     def add_reader(self, fd: int, callback: Callback) -> None: ...

@@ -4,8 +4,9 @@ from contextlib import ExitStack
 from typing import Unpack
 
 from .._core.connect import connect as connect_qp
+from .._core.connect import late_error
 from .._core.device import Device
-from .._core.options import duration
+from .._core.options import time_limit
 from .._core.resource import caller, factory
 from .._core.runtime import current_runtime
 from .._errors import ConnectError
@@ -18,7 +19,7 @@ from ._options import ConnectionOptions, Settings
 @factory
 async def connect(
     host: str,
-    port: int,
+    port: int | str,
     *,
     device: Device | str | None = None,
     connect_timeout: float | None = 10.0,
@@ -44,10 +45,13 @@ async def connect(
 
 
 async def dial(
-    host: str, port: int, device: Device | str | None, seconds: float | None, settings: Settings
+    host: str,
+    port: int | str,
+    device: Device | str | None,
+    seconds: float | None,
+    settings: Settings,
 ) -> Connection:
-    if seconds is not None:
-        duration("connect_timeout", seconds)
+    seconds = time_limit("connect_timeout", seconds)
     runtime = current_runtime()
     changes = runtime.wait_queue()
     with ExitStack() as undo:
@@ -73,10 +77,3 @@ async def dial(
             raise late_error(host, port, seconds) from None
         undo.pop_all()
     return opener.connection
-
-
-def late_error(host: str, port: int, seconds: float | None) -> ConnectError:
-    return ConnectError(
-        f"cannot connect to {host} port {port}: no answer in {seconds} seconds. Check the address "
-        "and the link, and that the server's loop runs; or raise connect_timeout."
-    )

@@ -10,7 +10,7 @@ from .._core.device import Device
 from .._core.listen import ConnectRequest
 from .._core.listen import Listener as QpListener
 from .._core.listen import listen as listen_for_qps
-from .._core.options import duration
+from .._core.options import Port, duration
 from .._core.resource import Resource, caller, factory
 from .._errors import ClosedError
 from .._loops import Cancellable
@@ -139,7 +139,7 @@ class Listener(Resource):
 @factory
 async def listen(
     host: str | None,
-    port: int,
+    port: Port,
     *,
     device: Device | str | None = None,
     backlog: int = 512,
@@ -164,13 +164,13 @@ async def listen(
 
 async def bind(
     host: str | None,
-    port: int,
+    port: Port,
     device: Device | str | None,
     backlog: int,
     handshake_timeout: float,
     settings: Settings,
 ) -> Listener:
-    duration("handshake_timeout", handshake_timeout)
+    handshake_timeout = duration("handshake_timeout", handshake_timeout)
     reply = greeting(settings.service)
     qps = await listen_for_qps(
         host, port, device=device, backlog=backlog, private_data=reply, **settings.qp

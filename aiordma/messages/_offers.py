@@ -1,5 +1,6 @@
 """Memory that the peer has been told to read, until it releases it."""
 
+import os
 import threading
 from typing import ClassVar
 
@@ -49,6 +50,12 @@ class PinnedOffer:
             PinnedOffer._total -= self.pinned_bytes
         self._pin.end()
 
+    @classmethod
+    def _reset(cls) -> None:
+        cls._total, cls._lock = 0, threading.Lock()
+
+
+os.register_at_fork(after_in_child=PinnedOffer._reset)  # a child has pinned nothing
 
 Offer = LentOffer | PinnedOffer
 

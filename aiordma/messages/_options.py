@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from .._core.cq import CQ
-from .._core.options import QPOptions, byte_count, duration
+from .._core.options import QPOptions, byte_count, time_limit
 from ._wire import RESERVED_SLOTS, SLOT_BYTES, WINDOW, Terms
 
 KEEPALIVE_SECONDS = 60.0
@@ -52,8 +52,8 @@ class Settings:
                 raise TypeError(f"unknown option {name!r}; a connection's are {', '.join(known)}")
         rest: Any = dict(options)
         self.service = service
-        self.keepalive: float | None = rest.pop("keepalive", KEEPALIVE_SECONDS)
-        if self.keepalive is not None and not duration("keepalive", self.keepalive):
+        self.keepalive = time_limit("keepalive", rest.pop("keepalive", KEEPALIVE_SECONDS))
+        if self.keepalive == 0:
             raise ValueError("keepalive must be more than 0 seconds; None turns it off")
         max_size = byte_count("max_size", rest.pop("max_size", MAX_SIZE))
         self.terms = Terms(WINDOW, SLOT_BYTES, max_size)

@@ -49,7 +49,7 @@ async def adopt(thing: Any, /, **options: Any) -> Any:
 
 
 def _adopt_cq(runtime: Runtime, loan: Loan, busy_poll: float) -> Resource:
-    duration("busy_poll", busy_poll)
+    busy_poll = duration("busy_poll", busy_poll)
     cq = AdoptedCQ._of(runtime, loan)
     if cq._origin is not None:
         raise ValueError("the CQ is adopted already. Use that adoption, or end it first")

@@ -92,9 +92,9 @@ class Caller:
             TypeError, ValueError: An argument cannot be sent, or they are past `max_size`.
         """
         if timeout is not None:
-            deadline = self._reactor.loop.timeout(duration("timeout", timeout))
+            timeout = duration("timeout", timeout)
             try:
-                async with deadline:
+                async with self._reactor.loop.timeout(timeout):
                     return await self.call(method, *args, kwargs=kwargs, returns=returns)
             except TimeoutError:
                 raise TimeoutError(f"{method}() gave no result in {timeout:g} seconds") from None

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, Unpack
 
+from .._core.connect import late_error
 from .._core.device import Device
-from .._core.options import duration
+from .._core.options import time_limit
 from .._core.resource import Resource, factory
 from .._core.runtime import current_runtime
 from .._errors import ClosedError, ConnectError
-from ..messages._connect import dial, late_error
+from ..messages._connect import dial
 from ..messages._connection import Connection
 from ..messages._options import ConnectionOptions
 from ._caller import Caller
@@ -52,8 +53,7 @@ class Client(Caller, Peer, Resource):
 
         The arguments are as for `call`, but `timeout` and `returns` hold for each item.
         """
-        if timeout is not None:
-            duration("timeout", timeout)
+        timeout = time_limit("timeout", timeout)
         unpacker: Unpacker = UNTYPED if returns is Any else unpacker_for(returns)
         call = self._new_call(self._new_id())
         frame = self._request(STREAM, call.id, method, args, kwargs)
@@ -81,7 +81,7 @@ class Client(Caller, Peer, Resource):
 @factory
 async def connect(
     host: str,
-    port: int,
+    port: int | str,
     *,
     device: Device | str | None = None,
     connect_timeout: float | None = 10.0,
@@ -92,8 +92,7 @@ async def connect(
     Here `max_size`, the largest result, is 4 GiB by default.
     """
     settings = settings_of(options)
-    if connect_timeout is not None:
-        duration("connect_timeout", connect_timeout)
+    connect_timeout = time_limit("connect_timeout", connect_timeout)
     with ExitStack() as undo:
         try:
             async with current_runtime().loop.timeout(connect_timeout):

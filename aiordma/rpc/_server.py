@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, overload
 
 from .._core.device import Device
-from .._core.options import duration, whole_number
+from .._core.options import Port, duration, whole_number
 from .._core.resource import factory
 from ..messages._listen import bind
 from ..messages._options import ConnectionOptions
@@ -51,7 +51,7 @@ class Server:
     async def listen(
         self,
         host: str | None,
-        port: int,
+        port: Port,
         *,
         device: Device | str | None = None,
         max_connections: int = 4096,
@@ -82,7 +82,7 @@ class Server:
         max_connections = whole_number("max_connections", max_connections, 1, 1 << 30)
         max_calls = whole_number("max_calls", max_calls, 1, 1 << 30)
         max_handlers = whole_number("max_handlers", max_handlers, 1, 1 << 30)
-        duration("grace", grace)
+        grace = duration("grace", grace)
         return Listener(
             await bind(host, port, device, backlog, handshake_timeout, settings_of(options)),
             self._methods,

@@ -100,11 +100,11 @@ class Stream:
         self.abort()
 
     def __del__(self) -> None:
-        # A collection can interrupt anything, so the loop does the work.
+        # A collection can interrupt anything, on any thread, so the loop does the work.
         client, call = self._client, self._call
         runtime = client._runtime
-        if not (call.is_over or runtime.reactor.forked) and runtime.loop.is_current():
-            runtime.loop.call_soon(lambda: client._give_up(call))
+        if not (call.is_over or runtime.reactor.forked):
+            runtime.loop.call_soon_threadsafe(lambda: client._give_up(call))
 
     async def _wait(self, *, for_item: bool) -> None:
         call, runtime = self._call, self._client._runtime

@@ -94,8 +94,8 @@ class SoftCmId:
 
     # The server.
 
-    def listen(self, address: Endpoint, backlog: int) -> None:
-        self._door = Door(self._channel.loop, address, self._on_link)
+    def listen(self, address: Endpoint, backlog: int, ipv6_only: bool) -> None:
+        self._door = Door(self._channel.loop, address, self._on_link, ipv6_only)
         self.local = self._door.address
 
     def _on_link(self, link: Link, frame: Frame) -> None:

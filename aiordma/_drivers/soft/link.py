@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ..._loops import Cancellable, Loop
+from ..forks import close_in_children, forget
 from ..interface import Endpoint
 from .frames import GREETING, MAX_PAYLOAD, SILENCE, Frame, Parser, ProtocolViolation
 
@@ -42,6 +43,7 @@ class Link:
         self._write_error = 0
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        close_in_children(sock.fileno())
         loop.add_reader(sock.fileno(), self._read)
 
     @classmethod
@@ -80,7 +82,8 @@ class Link:
         if self._output:
             with suppress(OSError):
                 self._socket.send(self._output, socket.MSG_NOSIGNAL)
-        self.cut()  # a forked child may hold the socket too
+        self.cut()  # a child that was just forked may hold the socket too
+        forget(self._socket.fileno())
         self._socket.close()
 
     def _fall_silent(self) -> None:
@@ -164,7 +167,11 @@ class Door:
     """Listens, and hands over each link whose first frame comes in time."""
 
     def __init__(
-        self, loop: Loop, address: Endpoint, on_link: Callable[[Link, Frame], object]
+        self,
+        loop: Loop,
+        address: Endpoint,
+        on_link: Callable[[Link, Frame], object],
+        ipv6_only: bool = False,
     ) -> None:
         self._loop = loop
         self._on_link = on_link
@@ -173,12 +180,15 @@ class Door:
         self._socket = _tcp_socket(address.host)
         try:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+            if ipv6_only:
+                self._socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, True)
             self._socket.bind(address)
             self._socket.listen(socket.SOMAXCONN)
         except OSError:
             self._socket.close()
             raise
         self.address = Endpoint(*self._socket.getsockname()[:2])
+        close_in_children(self._socket.fileno())
         self._watch()
 
     def _watch(self) -> None:
@@ -216,5 +226,6 @@ class Door:
             self._pause.cancel()
         self._loop.remove_reader(self._socket.fileno())
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # a forked child may hold the socket too
+            self._socket.shutdown(socket.SHUT_RDWR)  # as in `Link.close`
+        forget(self._socket.fileno())
         self._socket.close()

@@ -15,6 +15,7 @@ import resource
 from contextlib import ExitStack
 
 from ..._errors import RdmaError
+from ..forks import close_in_children, forget
 from ..interface import Capacity, CmEvent, Endpoint, Gid, GidType, Limits, PortInfo
 from .removal import nic_of_node, note_librdmacms_context, release_librdmacms_context
 from .sockaddr import pack_sockaddr, unpack_sockaddr

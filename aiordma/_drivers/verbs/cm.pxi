@@ -15,6 +15,7 @@ cdef class CmChannel:
         self.ids = {}
         self.fd = self.channel.fd
         os.set_blocking(self.fd, False)
+        close_in_children(self.fd)
 
     cdef CmId wrap(self, abi.rdma_cm_id* pointer):
         cdef CmId cm_id = CmId.__new__(CmId)
@@ -55,6 +56,7 @@ cdef class CmChannel:
 
     def destroy(self):
         if self.channel != NULL:
+            forget(self.fd)
             rdma.destroy_event_channel(self.channel)
             self.channel = NULL
 
@@ -110,8 +112,12 @@ cdef class CmId:
     def peer(self):
         return endpoint_at(&self.live().route.addr.dst_storage)
 
-    def listen(self, address, int backlog):
+    def listen(self, address, int backlog, int ipv6_only):
         cdef bytes packed = pack_sockaddr(*address)
+        if ipv6_only:
+            check(rdma.set_option(
+                self.live(), abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_AFONLY, &ipv6_only, sizeof(int)
+            ), "rdma_set_option")
         check(rdma.bind_addr(self.live(), <char*>packed), "rdma_bind_addr")
         note_context(self.id)
         check(rdma.listen(self.id, backlog), "rdma_listen")

@@ -45,6 +45,7 @@ def open_context(str name):
         raise
     context.async_fd = context.context.async_fd
     os.set_blocking(context.async_fd, False)
+    close_in_children(context.context.cmd_fd, context.async_fd)
     nic_of_node[context.context.device.dev_name.decode()] = name
     return context
 
@@ -154,6 +155,7 @@ cdef class Context:
         cdef abi.ibv_context* context = self.context
         self.context = NULL
         if context != NULL:
+            forget(context.cmd_fd, context.async_fd)
             check(ibv.close_device(context), "ibv_close_device")
 
 
