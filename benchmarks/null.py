@@ -1,4 +1,4 @@
-"""aiordma's own overhead: the verbs driver at native speed, on a device that completes at once."""
+"""aiordma's own overhead: the verbs driver at native speed, on the untimed model NIC."""
 
 import asyncio
 import importlib
@@ -6,7 +6,8 @@ from contextlib import AsyncExitStack
 from functools import partial
 from time import perf_counter
 
-from harness import null_device, null_layers
+import model_nic
+from harness import layers
 from harness.contenders import SMALL, Run, in_flight
 from harness.report import Report, Row, Target, Test, make_parser, progress, select
 from harness.rounds import interleave
@@ -119,12 +120,12 @@ def main() -> None:
     parser = make_parser(__doc__, rounds=9, seconds=0.3)
     parser.add_argument("--loop", choices=["asyncio", "uvloop"], default="uvloop")
     arguments = parser.parse_args()
-    null_device.switch_to_it()
-    setting = f"The null device (no NIC), {arguments.loop}"
+    model_nic.switch_to_it()
+    setting = f"The model NIC (no hardware), {arguments.loop}"
     report = Report(setting, TESTS, select(ROWS, arguments.only), TARGETS)
 
     async def open_qp() -> QP:
-        device = await aiordma.open_device("null")
+        device = await aiordma.open_device("model0")
         return await device.create_qp(**dict(arguments.qp))
 
     new_loop = importlib.import_module(arguments.loop).new_event_loop
@@ -132,7 +133,7 @@ def main() -> None:
         qp = runner.run(open_qp())
         runs = runner.run(prepare(qp))
         tasks = AsyncExitStack()
-        runs |= runner.run(null_layers.round_trips(qp.device, dict(arguments.qp), tasks))
+        runs |= runner.run(layers.round_trips(qp.device, dict(arguments.qp), tasks))
 
         def measure(name: str, count: int) -> float:
             return runner.run(timed(runs[name], count))
