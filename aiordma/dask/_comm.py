@@ -10,12 +10,14 @@ from typing import Any
 from distributed.comm.core import Comm, CommClosedError
 from distributed.comm.utils import from_frames, to_frames
 
+from .._core.runtime import Runtime, current_runtime
 from .._engine import RemoteRegion
 from .._errors import RdmaError
 from ..messages import Connection
 from ._addresses import address_of
 from ._config import timeout
-from ._frames import Garbled, receive_frames, send_frames
+from ._frames import Garbled, send_frames
+from ._inbox import Inbox
 
 _NOWHERE = RemoteRegion(addr=0, length=0, rkey=0)  # the key of an empty write is not checked
 
@@ -27,9 +29,10 @@ class RdmaComm(Comm):
         self._local_addr = address_of(*connection.local)
         self._peer_addr = peer_address
         self._connection = connection
+        self._inbox = Inbox(connection)
         self._writing = asyncio.Lock()  # one of Dask's messages can be several of ours
         # Dask drops comms unclosed, and aborts them from finalizers, on any thread.
-        self._let_go = weakref.finalize(self, _let_go, asyncio.get_running_loop(), connection)
+        self._let_go = weakref.finalize(self, _let_go, current_runtime(), connection, self._inbox)
         self._let_go.atexit = False
         _probe_later(connection, timeout("tcp") / 2)
 
@@ -44,7 +47,7 @@ class RdmaComm(Comm):
     async def read(self, deserializers: Any = None) -> Any:
         self._check_open()
         with self._transfer():
-            frames = await receive_frames(self._connection)
+            frames = await self._inbox.take()
         try:
             return await from_frames(
                 frames,
@@ -77,6 +80,7 @@ class RdmaComm(Comm):
 
     async def close(self) -> None:
         self._let_go.detach()
+        self._inbox.discard()
         try:
             if self._writing.locked():  # as over TCP, what is being written goes first
                 with suppress(TimeoutError):
@@ -91,8 +95,7 @@ class RdmaComm(Comm):
 
     def closed(self) -> bool:
         """Also once the peer has gone and all is read: the pool asks before it reuses a comm."""
-        connection = self._connection
-        if connection._error is not None and not connection._protocol.inbox:
+        if self._inbox.is_exhausted:
             self.abort()
         return not self._let_go.alive
 
@@ -102,45 +105,47 @@ class RdmaComm(Comm):
 
     @contextmanager
     def _transfer(self) -> Iterator[None]:
-        """Whatever cuts a read or a write short may leave half a message, so it ends the comm."""
+        """As over TCP, whatever cuts a read or a write short ends the comm."""
         try:
             yield
         except BaseException as error:
             self._let_go.detach()
+            self._inbox.discard()
             self._connection.abort()
             if isinstance(error, RdmaError | Garbled):
                 raise CommClosedError(f"in {self!r}: {error}") from error
             raise
 
 
-def _let_go(loop: asyncio.AbstractEventLoop, connection: Connection) -> None:
-    if connection.closed or connection._runtime.reactor.forked:
-        return
-    with suppress(RuntimeError):  # the loop has closed, and aiordma frees what it left
-        loop.call_soon_threadsafe(_abort_once_sent, connection)
+def _let_go(runtime: Runtime, connection: Connection, inbox: Inbox) -> None:
+    loop = runtime.loop.asyncio_loop
+    if loop is not None and not runtime.reactor.forked:
+        with suppress(RuntimeError):  # the loop has closed, and aiordma frees what it left
+            loop.call_soon_threadsafe(_abort_once_sent, connection, inbox)
 
 
-def _abort_once_sent(connection: Connection) -> None:
+def _abort_once_sent(connection: Connection, inbox: Inbox) -> None:
     """Dask may abort right after a last reply, which a TCP socket would still deliver."""
-    if connection._qp._has_sent_all():
+    inbox.discard()
+    if not connection.connected or connection._qp._has_sent_all():
         connection.abort()
     else:
-        connection._runtime.loop.spawn(connection.aclose, connection.abort)
+        current_runtime().loop.spawn(connection.aclose, connection.abort)
 
 
 def _probe_later(connection: Connection, seconds: float) -> None:
     """Like TCP's keepalive, it needs the peer's NIC to answer, and not its loop."""
-    loop = connection._runtime.loop
+    loop = current_runtime().loop
     held = weakref.ref(connection)
 
     def probe() -> None:
         connection = held()
-        if connection is not None and connection._error is None:
+        if connection is not None and connection.connected:
             loop.spawn(
                 lambda: _write_nothing(connection), lambda: _probe_later(connection, seconds)
             )
 
-    if seconds and connection._error is None:
+    if seconds and connection.connected:
         loop.call_later(seconds, probe)
 
 

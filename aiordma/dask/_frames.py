@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from distributed.protocol.utils import host_array
+from distributed.utils import ensure_memoryview
 
-from .._engine import byte_view
 from ..messages import Connection
 
 # A frame up to this size rides in the first message. A larger one is a message of its own, which
@@ -21,7 +21,8 @@ class Garbled(Exception):
 
 async def send_frames(connection: Connection, frames: Sequence[Any]) -> int:
     """Gives the bytes sent. After any exception, the connection is of no more use."""
-    views = [byte_view(frame, True) for frame in frames]
+    # As over TCP: a frame is its bytes in memory order, which is what pickle expects back.
+    views = [ensure_memoryview(frame) for frame in frames]
     sizes = struct.pack(f"!I{len(views)}Q", len(views), *map(len, views))
     await connection.send(b"".join([sizes, *(view for view in views if len(view) <= SMALL_FRAME)]))
     for view in views:

@@ -11,6 +11,7 @@ import dask.config
 from distributed.comm.addressing import parse_host_port
 from distributed.comm.core import BaseListener, CommClosedError
 
+from .._core.runtime import current_runtime
 from .._errors import RdmaError
 from ..messages import Connection, Listener
 from ..messages._listen import bind
@@ -55,7 +56,6 @@ class RdmaListener(BaseListener):
                 raise OSError(error.__cause__.errno, str(error)) from error
             raise
         listener._origin = None
-        listener._on_news = self._accept
         self._listener, self.ip, self.port = listener, listener.host, listener.port
         try:
             if not ip_address(self.ip).is_unspecified:
@@ -64,6 +64,7 @@ class RdmaListener(BaseListener):
         except BaseException:
             self.stop()
             raise
+        current_runtime().loop.spawn(partial(self._accept, listener), listener.abort, self._context)
 
     def stop(self) -> None:
         if self._listener is not None:
@@ -83,12 +84,14 @@ class RdmaListener(BaseListener):
         host, port = self.get_host_port()
         return address_of(self._contact_host or host, port)
 
-    def _accept(self) -> None:
-        assert self._listener is not None
-        while self._listener._ready:
-            connection = self._listener._ready.popleft()
-            serve = partial(self._serve, connection)
-            connection._runtime.loop.spawn(serve, lambda: None, self._context)
+    async def _accept(self, listener: Listener) -> None:
+        loop = current_runtime().loop
+        try:
+            async for connection in listener:
+                connection._origin = None  # Dask drops comms unclosed, so that is no leak
+                loop.spawn(partial(self._serve, connection), lambda: None)
+        except RdmaError as error:
+            logger.error("Dask's listener on %s has stopped: %s", self.listen_address, error)
 
     async def _serve(self, connection: Connection) -> None:
         comm = RdmaComm(connection, address_of(*connection.peer), self._deserialize)

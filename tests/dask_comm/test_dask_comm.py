@@ -5,7 +5,10 @@ import contextvars
 import errno
 import gc
 import os
+import pickle
 import socket
+import types
+import weakref
 from contextlib import asynccontextmanager
 
 import numpy as np
@@ -15,6 +18,8 @@ from helpers import on_soft, turns, until
 import aiordma
 
 pytestmark = [pytest.mark.dask, pytest.mark.anyio, pytest.mark.asyncio_only, pytest.mark.one_loop]
+
+DEADLINE = 60  # seconds, after which a wait counts as a hang
 
 
 @pytest.fixture
@@ -55,6 +60,141 @@ async def test_arrays_are_read_straight_into_place(comm):
     assert nbytes > sum(array.nbytes for array in arrays)
     assert stats.bytes_read >= arrays[-1].nbytes + arrays[-2].nbytes
     assert stats.messages_received == 4  # Dask's handshake, the small frames, and two large ones
+
+
+class Matrix:
+    """Gives pickle its array as it lies in memory."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __reduce_ex__(self, protocol):
+        order = "F" if self.array.flags.f_contiguous else "C"
+        return np.ndarray, (self.array.shape, "f8", pickle.PickleBuffer(self.array), 0, None, order)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("shape", [(3, 4), (300, 400), (20, 30, 40), (0, 5), ()])
+async def test_a_pickle_buffer_travels_in_memory_order(comm, shape, order):
+    from distributed.protocol import to_serialize
+
+    array = np.array(np.random.default_rng(0).random(shape), order=order)
+    async with comm_pair(comm) as (a, b):
+        _, got = await asyncio.gather(a.write([to_serialize(Matrix(array))]), b.read())
+    assert np.array_equal(got[0], array)
+
+
+async def test_every_kind_of_frame_has_the_bytes_that_it_has_over_tcp(comm):
+    from distributed.protocol import Serialized
+
+    grid = np.arange(120_000.0).reshape(300, 400)
+    frames = [grid.data, grid.T.data, grid[::2].data, grid[0, ::-1].data, bytearray(b"abc"), b""]
+    arrived = {}
+    for scheme in ("tcp", "rdma"):
+        async with comm_pair(comm, f"{scheme}://127.0.0.1") as (a, b):
+            b.deserialize = False
+            _, got = await asyncio.gather(a.write([Serialized({}, frames)]), b.read())
+        arrived[scheme] = [bytes(frame) for frame in got[0].frames]
+    same = [ours == tcps for ours, tcps in zip(arrived["rdma"], arrived["tcp"], strict=True)]
+    assert same == [True] * len(frames)
+
+
+async def test_both_ends_write_before_they_read_and_may_then_change_their_arrays(comm):
+    from distributed.protocol import to_serialize
+
+    array = np.ones(200_000)
+    async with comm_pair(comm) as ends, asyncio.timeout(DEADLINE):
+        for end in ends:
+            await end.write([to_serialize(array)])
+            for number in range(100):
+                await end.write(number)
+        array[:] = 0
+        for end in ends:
+            assert (await end.read())[0].all()
+            assert [await end.read() for _ in range(100)] == list(range(100))
+            assert end._connection.stats().bytes_read == array.nbytes
+
+
+async def test_reading_ahead_stops_at_its_bound_and_a_read_resumes_it(comm, monkeypatch):
+    from distributed.protocol import to_serialize
+
+    monkeypatch.setattr("aiordma.dask._inbox.READ_AHEAD", 150_000)
+    message = [to_serialize(np.ones(100_000, "u1"))]
+    async with comm_pair(comm) as (a, b):
+        await a.write(message)
+        await a.write(message)
+        third = asyncio.create_task(a.write(message))
+        for number in range(20):  # round trips enough for the third to have been read
+            await b.write(number)
+            await a.read()
+        assert not third.done()
+        assert b._connection.stats().bytes_read == 200_000
+        await b.read()
+        await third
+
+
+async def test_two_ends_that_close_while_writing_do_not_wait_for_each_other(comm, monkeypatch):
+    import dask
+    from distributed.protocol import to_serialize
+
+    monkeypatch.setattr("aiordma.dask._inbox.READ_AHEAD", 1)
+    message = [to_serialize(np.ones(100_000, "u1"))]
+    async with comm_pair(comm) as ends, asyncio.timeout(DEADLINE):
+        for end in ends:
+            await end.write(message)
+        with dask.config.set({"distributed.comm.timeouts.tcp": "1h"}):
+            writes = [asyncio.create_task(end.write(message)) for end in ends]
+            await asyncio.gather(*(end.close() for end in ends))
+        outcomes = await asyncio.gather(*writes, return_exceptions=True)
+    assert any(isinstance(outcome, int) for outcome in outcomes)
+
+
+async def test_a_message_that_was_read_is_not_kept_alive(comm):
+    from distributed.protocol import to_serialize
+    from distributed.protocol.utils_test import get_host_array
+
+    async with comm_pair(comm) as (a, b):
+        await a.write([to_serialize(np.ones(100_000))])
+        memory = weakref.ref(get_host_array((await b.read())[0]))
+        gc.collect()
+        assert memory() is None
+
+
+async def test_a_message_wakes_one_of_many_readers(comm):
+    wakes = 0
+
+    @types.coroutine
+    def counted(coroutine):
+        nonlocal wakes
+        try:
+            while True:
+                yield coroutine.send(None)
+                wakes += 1
+        except StopIteration as stop:
+            return stop.value
+
+    async def read(end):
+        return await counted(end.read())
+
+    async with comm_pair(comm) as (a, b):
+        readers = [asyncio.create_task(read(b)) for _ in range(100)]
+        for number, reader in enumerate(readers):
+            await a.write(number)
+            assert await reader == number
+    assert wakes <= 3 * len(readers)
+
+
+@pytest.mark.soft
+async def test_a_listener_says_that_its_device_was_removed(comm, rdma_device, rdma_faults, caplog):
+    import dask
+
+    with dask.config.set({"distributed.comm.rdma": {"device": rdma_device}}):
+        async with comm.listen("rdma://127.0.0.1", print) as listener, asyncio.timeout(DEADLINE):
+            rdma_faults.remove_device()
+            await until(lambda: listener._listener.closed)
+    (record,) = [record for record in caplog.records if listener.listen_address in record.message]
+    assert record.levelname == "ERROR"
+    assert "removed" in record.message
 
 
 async def test_concurrent_writes_stay_whole_and_close_lets_them_finish(comm):
@@ -123,6 +263,16 @@ async def test_a_forgotten_comm_is_closed(comm):
             await (await accepted.get()).read()
 
 
+async def test_a_comm_that_is_collected_on_another_thread_is_closed(comm):
+    accepted = asyncio.Queue()
+    asyncio.get_running_loop().set_debug(True)  # which refuses calls from other threads
+    async with comm.listen("rdma://127.0.0.1", accepted.put) as listener:
+        held = [await comm.connect(listener.contact_address)]
+        await asyncio.to_thread(lambda: (held.clear(), gc.collect()))
+        with pytest.raises(comm.CommClosedError):
+            await (await accepted.get()).read()
+
+
 @pytest.mark.parametrize(
     "messages",
     [
@@ -142,13 +292,21 @@ async def test_what_is_not_frames_ends_the_comm(comm, messages):
 
 
 async def test_the_wire_format(comm):
+    from aiordma.dask._config import configured
     from aiordma.dask._frames import send_frames
+    from aiordma.messages._connect import dial
+    from aiordma.messages._listen import bind
 
-    async with comm_pair(comm) as (a, b):
-        sending = asyncio.create_task(send_frames(a._connection, [b"ab", bytes(16385), b"", b"c"]))
+    _, settings = configured()
+    async with (
+        await bind("127.0.0.1", 0, None, 1, 10, settings) as listener,
+        await dial(listener.host, listener.port, None, None, settings) as a,
+        listener.accept() as b,
+    ):
+        sending = asyncio.create_task(send_frames(a, [b"ab", bytes(16385), b"", b"c"]))
         sizes = b"".join(size.to_bytes(8) for size in (2, 16385, 0, 1))
-        assert await b._connection.recv() == b"\0\0\0\4" + sizes + b"abc"
-        assert await b._connection.recv() == bytes(16385)
+        assert await b.recv() == b"\0\0\0\4" + sizes + b"abc"
+        assert await b.recv() == bytes(16385)
         await sending
 
 
