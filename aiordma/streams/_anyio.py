@@ -3,23 +3,33 @@
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager, suppress
-from typing import Any, Unpack
+from ssl import SSLContext
+from typing import Any, Unpack, overload
 
 import anyio
 import anyio.abc
 import anyio.lowlevel
 from anyio.abc import SocketAttribute
+from anyio.streams.tls import TLSStream
 
 from .. import messages
 from .._core.device import Device
-from .._core.options import whole_number
-from .._core.resource import Resource, factory
+from .._core.options import Port, whole_number
+from .._core.resource import Opening, Resource, factory
 from .._engine import byte_view
 from .._errors import ClosedError, PeerClosedError, RdmaError
-from ..messages._connect import dial
-from ..messages._listen import bind
+from ._endpoints import (
+    Host,
+    Resolver,
+    connect_to,
+    host_text,
+    listen_on,
+    refuse_reuse_port,
+    refuse_source,
+)
+from ._errors import as_over_tcp
 from ._inflow import Inflow
-from ._wire import END, LARGEST_CHUNK, as_over_tcp, stream_settings
+from ._wire import END, LARGEST_CHUNK, stream_settings
 
 
 @contextmanager
@@ -179,35 +189,109 @@ class Listener(Resource, anyio.abc.Listener[Stream]):
         self._listener.abort()
 
 
+class _ConnectOptions(messages.ConnectionOptions, total=False):
+    """The keywords of `connect` that do not decide what it gives."""
+
+    remote_host: Host
+    remote_port: Port
+    local_host: Host
+    local_port: Port
+    tls_standard_compatible: bool
+    happy_eyeballs_delay: float
+    device: Device | str | None
+    connect_timeout: float | None
+
+
+@overload
+def connect(
+    host: Host = None, port: Port = None, **options: Unpack[_ConnectOptions]
+) -> Opening[Stream]: ...
+
+
+@overload
+def connect(
+    host: Host = None,
+    port: Port = None,
+    *,
+    tls: bool = False,
+    ssl_context: SSLContext | None = None,
+    tls_hostname: str | None = None,
+    **options: Unpack[_ConnectOptions],
+) -> Opening[Any]: ...
+
+
 @factory
 async def connect(
-    host: str,
-    port: int,
+    host: Host = None,
+    port: Port = None,
     *,
+    remote_host: Host = None,
+    remote_port: Port = None,
+    local_host: Host = None,
+    local_port: Port = None,
+    tls: bool = False,
+    ssl_context: SSLContext | None = None,
+    tls_standard_compatible: bool = True,
+    tls_hostname: str | None = None,
+    happy_eyeballs_delay: float = 0.25,
     device: Device | str | None = None,
     connect_timeout: float | None = 10.0,
     **options: Unpack[messages.ConnectionOptions],
-) -> Stream:
-    """As `anyio.connect_tcp`. Cancelling leaves nothing behind.
+) -> Any:
+    """As `anyio.connect_tcp`: a `Stream`, or with TLS anyio's `TLSStream` on one.
 
-    The keywords, but for `max_size`, and the errors are those of `messages.connect`.
+    `remote_host` and `remote_port` are anyio's names for `host` and `port`. The other keywords,
+    and the errors, are as for `create_connection`. Cancelling leaves nothing behind.
     """
-    return Stream(await dial(host, port, device, connect_timeout, stream_settings(options)))
+    host, port = _either("host", host, remote_host), _either("port", port, remote_port)
+    refuse_source("local_host or local_port", local_host, local_port)
+    resolver, settings = Resolver(anyio.getaddrinfo), stream_settings(options)
+    stream = Stream(await connect_to(host, port, resolver, device, connect_timeout, settings))
+    if not (tls or ssl_context or tls_hostname):
+        return stream
+    try:
+        return await TLSStream.wrap(
+            stream,
+            server_side=False,
+            hostname=tls_hostname or host_text(host) or "localhost",
+            ssl_context=ssl_context,
+            standard_compatible=tls_standard_compatible,
+        )
+    except BaseException:
+        stream.abort()
+        raise
 
 
 @factory
 async def listen(
-    host: str | None,
-    port: int,
+    host: Host = None,
+    port: Port = None,
     *,
+    local_host: Host = None,
+    local_port: Port = None,
+    family: int = socket.AF_UNSPEC,
+    reuse_port: bool = False,
     device: Device | str | None = None,
     backlog: int = 512,
     handshake_timeout: float = 10.0,
     **options: Unpack[messages.ConnectionOptions],
 ) -> Listener:
-    """As `anyio.create_tcp_listener`.
+    """As `anyio.create_tcp_listener`. Cancelling leaves nothing behind.
 
-    The keywords, but for `max_size`, and the errors are those of `messages.listen`.
+    `local_host` and `local_port` are anyio's names for `host` and `port`. The other keywords, and
+    the errors, are as for `create_server`.
     """
+    host, port = host_text(_either("host", host, local_host)), _either("port", port, local_port)
+    refuse_reuse_port(reuse_port)
+    resolver = Resolver(anyio.getaddrinfo, family, socket.AI_PASSIVE)
     settings = stream_settings(options)
-    return Listener(await bind(host, port, device, backlog, handshake_timeout, settings))
+    (listener,) = await listen_on(
+        host, port, resolver, device, backlog, handshake_timeout, settings
+    )
+    return Listener(listener)
+
+
+def _either(name: str, ours: Any, anyios: Any) -> Any:
+    if ours is not None and anyios is not None:
+        raise TypeError(f"the {name} was given twice, as {ours!r} and as {anyios!r}")
+    return anyios if ours is None else ours

@@ -1,14 +1,16 @@
-"""An asyncio server on a message listener."""
+"""An asyncio server on message listeners."""
 
 import asyncio
 import contextvars
+import copy
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .._core.resource import Resource
-from .._errors import ClosedError
-from ..messages import Listener
+from .._errors import ClosedError, RdmaError
+from ..messages import Connection, Listener
+from ._tls import Tls
 from ._transport import Transport
 
 CLOSE_SECONDS = 10.0
@@ -34,30 +36,43 @@ class Server(Resource, asyncio.AbstractServer):  # type: ignore[misc]
     `close` only stops listening, as in asyncio. `aclose`, or leaving its `async with`, also closes
     its connections, and aborts those that have not flushed in 10 seconds.
 
+    If its device is removed, it stops listening. `serve_forever` raises that; if nothing awaits
+    `serve_forever`, or other hosts are still served, the loop's exception handler is told.
+
     Attributes:
-        host: The address that it is bound to.
-        port: The port that it is bound to.
+        host: The address that it is bound to; the first, if there are several.
+        port: The port that it is bound to there.
     """
 
     def __init__(
-        self, listener: Listener, protocol_factory: Callable[[], asyncio.BaseProtocol]
+        self,
+        listener: Listener,
+        protocol_factory: Callable[[], asyncio.BaseProtocol],
+        *,
+        _others: Sequence[Listener] = (),
+        _tls: Tls | None = None,
     ) -> None:
         super().__init__(listener._runtime)
         self.host, self.port = listener.host, listener.port
-        self._origin = None  # the listener speaks for it
+        self._origin = None  # the listeners speak for it
         self._loop = asyncio.get_running_loop()
-        self._listener = listener
+        self._listeners = [listener, *_others]
         self._protocol_factory = protocol_factory
+        self._tls = _tls
         self._context = contextvars.copy_context()
-        self._transports: set[Transport] = set()
-        self._changes = self._runtime.wait_queue()
+        # Each with the transport that its protocol has, which under TLS is another.
+        self._transports: dict[Transport, asyncio.Transport] = {}
+        self._stopped = self._runtime.wait_queue()  # tasks in `serve_forever`
+        self._over = self._runtime.wait_queue()  # tasks in `wait_closed`
         self._is_started = False
-        listener._on_news = self._on_news
+        self._error: RdmaError | None = None  # why it stopped listening, unless it was closed
+        for each in self._listeners:
+            each._on_news = self._on_news
 
     @property
     def sockets(self) -> tuple[_SocketName, ...]:
-        """While it listens, one stand-in that has `getsockname()` and `family`."""
-        return () if self._listener.closed else (_SocketName((self.host, self.port)),)
+        """For each host that it listens on, a stand-in that has `getsockname()` and `family`."""
+        return tuple(_SocketName((each.host, each.port)) for each in self._listening())
 
     def get_loop(self) -> asyncio.AbstractEventLoop:
         """The loop that it runs on."""
@@ -65,11 +80,17 @@ class Server(Resource, asyncio.AbstractServer):  # type: ignore[misc]
 
     def is_serving(self) -> bool:
         """Whether it accepts connections."""
-        return self._is_started and not self._listener.closed
+        return self._is_started and bool(self._listening())
 
     async def start_serving(self) -> None:
-        """Accept connections. Repeatable. Raises `ClosedError` once it is closed."""
-        if self._listener.closed:
+        """Accept connections. Repeatable.
+
+        Raises:
+            ClosedError: It is closed.
+            ConnectionLostError: Its device was removed.
+        """
+        self._raise_if_lost()
+        if not self._listening():
             raise ClosedError("the Server is closed")
         self._is_started = True
         self._on_news()
@@ -81,23 +102,23 @@ class Server(Resource, asyncio.AbstractServer):  # type: ignore[misc]
             ConnectionLostError: Its device was removed.
         """
         await self.start_serving()
-        qps = self._listener._qps
         try:
-            await self._changes.until(lambda: self._listener.closed or qps._cause)
-            if not self._listener.closed:
-                await self._listener.accept()  # which raises the cause
+            await self._stopped.until(lambda: not self._listening())
+            self._raise_if_lost()
         except BaseException:
             self.abort()
             raise
 
     def close(self) -> None:
         """Stop listening. Connections go on."""
-        self._listener.abort()
+        for listener in self._listeners:
+            listener.abort()
 
     def close_clients(self) -> None:
         """Close every connection, once it has sent what was written."""
-        for transport in list(self._transports):
-            transport.close()
+        for transport in list(self._transports.values()):
+            if not transport.is_closing():  # asyncio's TLS transport breaks if closed twice
+                transport.close()
 
     def abort_clients(self) -> None:
         """Abort every connection."""
@@ -106,45 +127,71 @@ class Server(Resource, asyncio.AbstractServer):  # type: ignore[misc]
 
     async def wait_closed(self) -> None:
         """Wait until it is closed and all its connections have ended."""
-        await self._changes.until(self._is_over)
+        await self._over.until(self._is_over)
 
     def __repr__(self) -> str:
         return f"<Server on {self.host} port {self.port}>"
 
+    def _listening(self) -> list[Listener]:
+        return [listener for listener in self._listeners if not listener.closed]
+
     def _is_over(self) -> bool:
-        return self._listener.closed and not self._transports
+        return not (self._transports or self._listening())
+
+    def _raise_if_lost(self) -> None:
+        if self._error is not None:
+            raise copy.copy(self._error)
 
     def _on_news(self) -> None:
-        if self._listener._ready:
+        if self._listening() and not self._loop.is_closed():
             self._loop.call_soon(self._accept, context=self._context)
         self._note_change()
 
     def _accept(self) -> None:
-        while self._is_started and self._listener._ready:
-            connection = self._listener._ready.popleft()
-            try:
-                transport = Transport(connection, self._protocol_factory(), self._forget)
-            except Exception as error:
-                connection.abort()
-                message = "the protocol factory failed, so a connection was dropped"
-                self._loop.call_exception_handler({"message": message, "exception": error})
-            else:
-                self._transports.add(transport)
-                transport._context.run(transport.start)
+        for listener in self._listeners:
+            while self._is_started and listener._ready:
+                self._serve(listener._ready.popleft())
+            if not listener.closed and (error := listener._qps._cause) is not None:
+                self._lose(listener, error)
+
+    def _serve(self, connection: Connection) -> None:
+        try:
+            protocol = self._protocol_factory()
+            receiver, secure = self._tls.wrap(protocol) if self._tls else (protocol, None)
+            transport = Transport(connection, receiver, self._forget)
+        except Exception as error:
+            connection.abort()
+            message = "the protocol factory failed, so a connection was dropped"
+            self._loop.call_exception_handler({"message": message, "exception": error})
+        else:
+            self._transports[transport] = secure or transport
+            transport._context.run(transport.start)
+
+    def _lose(self, listener: Listener, error: RdmaError) -> None:
+        is_last = self._listening() == [listener]
+        will_be_raised = is_last and bool(self._stopped)
+        if is_last:
+            self._error = error
+        listener.abort()
+        if not will_be_raised:
+            message = f"the server on {listener.host} port {listener.port} has stopped listening"
+            self._loop.call_exception_handler({"message": message, "exception": error})
 
     def _forget(self, transport: Transport) -> None:
-        self._transports.discard(transport)
+        self._transports.pop(transport, None)
         self._note_change()
 
     def _note_change(self) -> None:
-        self._changes.wake_all()
-        if self._is_over():
-            self.abort()
+        if not self._listening():
+            self._stopped.wake_all()
+            if not self._transports:
+                self._over.wake_all()
+                self.abort()
 
     async def _wind_down(self) -> None:
         self.close()
         self.close_clients()
-        await self._changes.until(self._is_over, seconds=CLOSE_SECONDS)
+        await self._over.until(self._is_over, seconds=CLOSE_SECONDS)
 
     def _release(self) -> None:
         self.close()

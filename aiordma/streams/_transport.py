@@ -6,13 +6,15 @@ import asyncio.transports
 import contextvars
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from .._engine import byte_view
 from .._errors import PeerClosedError, RdmaError
 from ..messages import Connection
+from ._errors import as_over_tcp
 from ._inflow import Inflow
-from ._wire import END, LARGEST_CHUNK, as_over_tcp
+from ._wire import END, LARGEST_CHUNK
 
 if TYPE_CHECKING:
 
@@ -60,6 +62,7 @@ class Transport(_FlowControl):
         self._connection = connection
         self._protocol: Any = protocol
         self._on_lost = on_lost
+        self._thread = get_ident()
         self._context = contextvars.copy_context()
         self._inflow = Inflow(connection, self._deliver)
         self._unsent: deque[bytes | memoryview] = deque()
@@ -85,6 +88,17 @@ class Transport(_FlowControl):
 
     def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
         self._protocol = protocol
+
+    def _is_off_loop(self) -> bool:
+        """Finalizers, such as `StreamWriter`'s, close a transport on whichever thread collects.
+
+        With TLS, closing also writes. Such calls are passed to the loop.
+        """
+        return (
+            get_ident() != self._thread
+            and self._loop.is_running()
+            and asyncio._get_running_loop() is not self._loop
+        )
 
     # Reading.
 
@@ -138,7 +152,9 @@ class Transport(_FlowControl):
         data = b"".join(parts)  # the caller may change its buffers at once; lone bytes are kept
         if not data or self._is_closing:
             return
-        if self._write_error:  # not yet reported, and a writer that is never paused may never yield
+        if self._is_off_loop():
+            self._loop.call_soon_threadsafe(self.write, data)
+        elif self._write_error:  # not yet reported, and an unpaused writer may never yield
             self._unsent_bytes += len(data)
             self._maybe_pause_protocol()
         elif self._task or not self._connection._protocol.try_send(data):
@@ -229,7 +245,9 @@ class Transport(_FlowControl):
         return self._is_closing
 
     def close(self) -> None:
-        if not self._is_closing:
+        if self._is_off_loop():
+            self._loop.call_soon_threadsafe(self.close)
+        elif not self._is_closing:
             self._is_closing = True
             self._connection._origin = None  # no leak, however long the flush takes
             self._inflow.discard()
@@ -254,6 +272,9 @@ class Transport(_FlowControl):
     def _force_close(self, error: Exception | None) -> None:
         """asyncio's TLS layer calls this by name."""
         if self._is_lost:
+            return
+        if self._is_off_loop():
+            self._loop.call_soon_threadsafe(self._force_close, error)
             return
         self._is_lost = self._is_closing = True
         self._unsent.clear()
