@@ -1,9 +1,10 @@
 """What several test files share."""
 
 import os
+import socket
 import subprocess
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import anyio
@@ -20,6 +21,12 @@ PYTHON = [sys.executable, "-P"]
 
 def on_soft():
     return os.environ["AIORDMA_DEVICE"] == "soft"
+
+
+def has_ipv6():
+    with suppress(OSError), socket.create_server(("::1", 0), family=socket.AF_INET6):
+        return True
+    return False
 
 
 async def turns(count):

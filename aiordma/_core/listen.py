@@ -136,7 +136,6 @@ class Listener(Resource):
         """
         self._check_open()
         await self._arrivals.until(lambda: self._ready or self._cause)
-        self._check_open()
         if not self._ready:
             assert self._cause is not None
             raise type(self._cause)(*self._cause.args)
@@ -251,7 +250,7 @@ class Listener(Resource):
             connection.abort()
 
     def _let_go(self, error: RdmaError) -> None:
-        self._cause = error
+        self._cause = self._cause or error
         self._unbind()
         for connection in list(self._handshakes):
             self._finish_handshake(connection)

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 
 from .._drivers.interface import Capacity, Endpoint, Route
 from .._drivers.ports import QpPort
-from .._engine import QueuePair, byte_view
+from .._engine import QueuePair
 from .._errors import ClosedError, ConnectError, RdmaError
 from .address import QPAddress, choose_gid, is_ipv4
 from .cq import CQ
 from .diagnosis import explained, tearing_down
 from .options import Settings
+from .pins import pin, pin_now
 from .region import Region, whole_pages
 from .resource import Resource
 
@@ -86,7 +87,7 @@ class QP(QueuePair, Resource):
         ring = settings.recv_depth * (settings.recv_size or 0)
         pages = -(-(staging + ring) // mmap.PAGESIZE)
         self._pinned_bytes = pages * mmap.PAGESIZE
-        pool = _internal_region(device, whole_pages(self._pinned_bytes), True)._pin_now()
+        pool = pin_now(device, whole_pages(self._pinned_bytes), True)
         Resource.__init__(self, device._runtime)
         self.device = device
         self.cq = send_cq
@@ -244,19 +245,10 @@ class QP(QueuePair, Resource):
         self.device._adapter.read_events()
 
     def _pin_now(self, buffer: object, writable: bool) -> Region:
-        return _internal_region(self.device, buffer, writable)._pin_now()
+        return pin_now(self.device, buffer, writable)
 
     async def _pin(self, buffer: object, writable: bool) -> Region:
-        return await _internal_region(self.device, buffer, writable)._pin()
-
-
-def _internal_region(device: "Device", buffer: object, writable: bool) -> Region:
-    device._check_open()
-    view = byte_view(buffer)
-    # Asking for no write access spares private mappings a copy.
-    region = Region._over(device, view if writable else view.toreadonly(), 0)
-    region._origin = None
-    return region
+        return await pin(self.device, buffer, writable)
 
 
 def _create_port(device: "Device", cq: CQ, settings: Settings, port_number: int) -> QpPort:

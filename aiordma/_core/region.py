@@ -2,6 +2,7 @@
 
 import mmap
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from .._drivers.interface import Access, Mr
@@ -70,6 +71,7 @@ class Region(Memory, Resource):
         self._mr: Mr | None = None
         self._pinning = threading.Lock()  # closing waits for a thread that pins or unpins
         self._has_let_go = False
+        self._borrowers: dict[object, Callable[[], object]] = {}
         device._regions[self] = None
 
     @classmethod
@@ -119,7 +121,19 @@ class Region(Memory, Resource):
             if mr is not None:
                 mr.destroy()
 
+    def _lend_to(self, borrower: object, on_close: Callable[[], object]) -> None:
+        """Closing waits for `_release_from`, as it does for work, and then calls `on_close`."""
+        if borrower not in self._borrowers:
+            self._borrowers[borrower] = on_close
+            self._lend()
+
+    def _release_from(self, borrower: object) -> None:
+        if self._borrowers.pop(borrower, None) is not None:
+            self._take_back()
+
     def _abort_users(self) -> None:
+        for on_close in list(self._borrowers.values()):
+            on_close()
         for qp in list(self.device._qps):
             if self._uses and qp._uses(self):
                 qp._abort_with(

@@ -4,11 +4,11 @@ import atexit
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from .._engine import Reactor, WaitQueue
-from .._loops import running_loop, wrap_loop
+from .._loops import Run, running_loop, wrap_loop
 
 
 class Tracked(Protocol):
@@ -52,6 +52,21 @@ class Runtime:
         await finished.until(lambda: ended, shield=True)
         if errors:
             raise errors.pop()
+
+    async def run_together(self, runs: Sequence[Run]) -> None:
+        """Run each in a task, and wait for all. Cancelling ends only the wait."""
+        finished = self.wait_queue()
+        left = len(runs)
+
+        def then() -> None:
+            nonlocal left
+            left -= 1
+            if not left:
+                finished.wake_all()
+
+        for run in runs:
+            self.loop.spawn(run, then)
+        await finished.until(lambda: not left)
 
     async def checkpoint(self) -> None:
         """For calls that need no wait: on trio they must yield all the same."""

@@ -22,7 +22,7 @@ cdef class QueuePair:
     cdef uint64_t wr_id_base
     cdef int64_t window
     cdef double cancel_grace
-    cdef bint has_atomics, is_closing, delivery_is_due
+    cdef bint has_atomics, is_closing, ended_before_closing, delivery_is_due
     cdef object cause
     cdef Rank rank
     cdef object flush_timer
@@ -290,6 +290,8 @@ cdef class QueuePair:
         self._destroy(error)
 
     def _start_closing(self):
+        if not self.is_closing and self.receives.taken == self.receives.arrived:
+            self.ended_before_closing = self.cause is not None
         self.is_closing = True
         self.receives.receivers.wake_all()
         self.receives.discard()
@@ -301,7 +303,7 @@ cdef class QueuePair:
         if port is None:
             return
         self.port = None
-        if self.cause is None or self.rank == UNEXPLAINED:
+        if self.cause is None or (self.rank == UNEXPLAINED and type(error) is not ClosedError):
             self.fail(error, EXPLAINED)
         try:
             self._destroy_port(port)

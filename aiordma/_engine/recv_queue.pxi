@@ -132,11 +132,14 @@ cdef class RecvQueue:
         self.qp.reactor.check()
         if self.works is not None:
             raise ValueError("this QP has recv_size=None: use post_recv(), or give a recv_size")
+        if self.qp.is_closing:
+            raise self.qp.refusal()
         return self.receivers.pace() if self.has_news() else self.receivers.wait()
 
     cdef Arrival* peek(self) except NULL:
         if self.qp.is_closing or self.taken == self.arrived:
-            raise self.qp.refusal()
+            # Tasks that were waiting when it failed get that cause, even if it is closed now.
+            raise self.qp.failure() if self.qp.ended_before_closing else self.qp.refusal()
         return &self.arrivals[self.taken % self.depth]
 
     cdef bytes take(self, Arrival* arrival):

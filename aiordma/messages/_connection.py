@@ -204,7 +204,7 @@ class Connection(Exchange, Resource):
 
     def _end(self, error: RdmaError) -> None:
         """Destroy the QP, which tells the peer and shuts it out; then tell whoever waits."""
-        if self._error is not None:
+        if self._error is not None or self._runtime.reactor.forked:
             return
         self._error = error
         self._protocol.end()
@@ -234,10 +234,11 @@ class Connection(Exchange, Resource):
         await self._flush(min(self._keepalive_seconds or FLUSH_SECONDS, FLUSH_SECONDS))
 
     def _release(self) -> None:
-        self._is_closing = True
+        self._is_closing = self._has_dropped_inbox = True
         error = ClosedError("the connection is closed")
         self._end(error)
-        self._error = error
+        if self._protocol.inbox:  # else those who were waiting get the first cause
+            self._error = error
         self._protocol.drop_inbox()
         self._arrivals.wake_all()
         self._qp.abort()

@@ -1,10 +1,11 @@
 """A connection's calls that send and receive, apart so that they can be compiled."""
 
 import copy
+from collections.abc import Awaitable
 from typing import Any, Self
 
 from .._core.qp import QP
-from .._engine import RegionSlice, WaitQueue, byte_view
+from .._engine import Lock, RegionSlice, WaitQueue, byte_view
 from .._errors import ClosedError, PeerClosedError, RdmaError
 from ._protocol import LongMessage, Protocol
 from ._receiver import Receiver
@@ -19,8 +20,9 @@ class Exchange:
         self._check_loop = qp._runtime.reactor.check
         self._protocol, self._arrivals = protocol, arrivals
         self._sender, self._receiver = sender, receiver
+        self._receiving = Lock(qp._runtime.reactor)  # so that an arrival wakes one task, not all
         self._error: RdmaError | None = None
-        self._is_closing = False
+        self._is_closing = self._has_dropped_inbox = False
 
     async def send(self, data: Any) -> None:
         """Send one message: a buffer, a region slice, or a list of them, joined.
@@ -49,19 +51,23 @@ class Exchange:
             ClosedError: You closed it.
             RdmaError: There is no memory for the message, which stays next.
         """
-        self._check_loop()
         inbox, arrivals = self._protocol.inbox, self._arrivals
-        wait = arrivals.pace() if inbox or self._error else arrivals.wait()
-        if wait is not None:
+        if (wait := self._turn_to_receive()) is not None:
             await wait
-        while True:
-            if inbox and type(inbox[0]) is bytes:
-                return self._protocol.take_whole()
-            message = await self._next()
-            if isinstance(message, LongMessage):
-                data = await self._receiver.take(message)
-                if data is not None:
-                    return data
+        try:
+            wait = arrivals.pace() if inbox or self._error else arrivals.wait()
+            if wait is not None:
+                await wait
+            while True:
+                if inbox and type(inbox[0]) is bytes:
+                    return self._protocol.take_whole()
+                message = await self._next()
+                if isinstance(message, LongMessage):
+                    data = await self._receiver.take(message)
+                    if data is not None:
+                        return data
+        finally:
+            self._receiving.release()
 
     async def recv_into(self, buffer: Any) -> int:
         """Put the next message at the start of a writable buffer or region slice; give its size.
@@ -72,7 +78,6 @@ class Exchange:
         Raises:
             ValueError: The buffer is too small. The message stays next; see `next_size`.
         """
-        self._check_loop()
         region = None
         if isinstance(buffer, RegionSlice):
             if buffer._region.device._domain is self.device._domain:
@@ -81,29 +86,38 @@ class Exchange:
         with byte_view(buffer) as view:
             if view.readonly:
                 raise ValueError("the buffer is read-only, so nothing can be received into it")
-            await self._pace()
-            while True:
-                message = await self._next()
-                size = message.size if isinstance(message, LongMessage) else len(message)
-                if size > len(view):
-                    raise ValueError(
-                        f"the next message has {size} bytes and the buffer {len(view)}. "
-                        "Ask next_size() first, or use recv()."
-                    )
-                if not isinstance(message, LongMessage):
-                    view[:size] = self._protocol.take_whole()
-                    return size
-                if await self._receiver.take_into(message, view, region):
-                    return size
+            if (wait := self._turn_to_receive()) is not None:
+                await wait
+            try:
+                await self._pace()
+                while True:
+                    message = await self._next()
+                    size = message.size if isinstance(message, LongMessage) else len(message)
+                    if size > len(view):
+                        raise ValueError(
+                            f"the next message has {size} bytes and the buffer {len(view)}. "
+                            "Ask next_size() first, or use recv()."
+                        )
+                    if not isinstance(message, LongMessage):
+                        view[:size] = self._protocol.take_whole()
+                        return size
+                    if await self._receiver.take_into(message, view, region):
+                        return size
+            finally:
+                self._receiving.release()
 
     async def next_size(self) -> int:
         """Wait for the next message and give its size, without taking it. Raises as `recv`.
 
         If its sender cancels it afterwards, the message that is received is the one after it.
         """
-        self._check_loop()
-        await self._pace()
-        message = await self._next()
+        if (wait := self._turn_to_receive()) is not None:
+            await wait
+        try:
+            await self._pace()
+            message = await self._next()
+        finally:
+            self._receiving.release()
         return message.size if isinstance(message, LongMessage) else len(message)
 
     def __aiter__(self) -> Self:
@@ -115,15 +129,21 @@ class Exchange:
         except PeerClosedError:
             raise StopAsyncIteration from None
 
+    def _turn_to_receive(self) -> Awaitable[None] | None:
+        self._check_loop()
+        if self._has_dropped_inbox:
+            raise ClosedError("the connection is closed")
+        return self._receiving.acquire()
+
     async def _pace(self) -> None:
         if (checkpoint := self._arrivals.pace()) is not None:
             await checkpoint
 
     async def _next(self) -> bytes | LongMessage:
-        """The head of the inbox, once no other task is taking it."""
+        """The head of the inbox."""
         inbox = self._protocol.inbox
-        while not inbox or self._receiver.is_busy:
-            if self._error and not inbox:
+        while not inbox:
+            if self._error:
                 raise self._failure()
             await self._arrivals.wait()
         return inbox[0]

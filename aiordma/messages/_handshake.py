@@ -37,10 +37,17 @@ class Handshake:
     """One end of it. The client speaks first and proves first, so a stranger gets no proof."""
 
     def __init__(
-        self, emit: Callable[[bytes], object], ours: Terms, secret: bytes | None, *, is_client: bool
+        self,
+        emit: Callable[[bytes], object],
+        ours: Terms,
+        secret: bytes | None,
+        *,
+        is_client: bool,
+        least_size: int = 0,
     ) -> None:
         self._emit = emit
         self._secret = secret
+        self._least_size = least_size
         self._is_client = is_client
         self._our_hello = _HELLO.pack(HELLO, secret is not None, *ours, secrets.token_bytes(32))
         self._their_hello = b""
@@ -64,6 +71,8 @@ class Handshake:
         _, has_secret, window, slot_bytes, max_size, _ = _HELLO.unpack_from(frame)
         if window < MIN_WINDOW or slot_bytes < MIN_SLOT_BYTES:
             raise Refused("the hello announced too small a receive ring")
+        if max_size < self._least_size:
+            raise Refused(f"the hello announced a max_size below {self._least_size} bytes")
         if bool(has_secret) != (self._secret is not None):
             raise Refused("only one end has a secret; give both the same secret=")
         self._their_hello = frame

@@ -43,7 +43,7 @@ class Listener(Resource):
         self._ready: deque[Connection] = deque()
         self._arrivals = self._runtime.wait_queue()
         # For a protocol on top: `_ready` has grown, or no more connections will come.
-        self._on_news: Callable[[], object] = self._arrivals.wake_all
+        self._on_news: Callable[[], object] = self._wake_acceptors
         qps._origin = None
         qps._on_request = self._screen
         qps._on_news = self._take_qps
@@ -58,7 +58,6 @@ class Listener(Resource):
         """
         self._check_open()
         await self._arrivals.until(lambda: self._ready or self._qps._cause)
-        self._check_open()
         if not self._ready:
             assert self._qps._cause is not None
             raise copy.copy(self._qps._cause)
@@ -77,6 +76,12 @@ class Listener(Resource):
 
     def __repr__(self) -> str:
         return f"<Listener for {self._settings.service} on {self.host} port {self.port}>"
+
+    def _wake_acceptors(self) -> None:
+        if self._qps._cause is None:
+            self._arrivals.wake_one()
+        else:
+            self._arrivals.wake_all()
 
     def _count_waiting(self) -> int:
         return len(self._qps._handshakes) + len(self._openers) + len(self._ready)

@@ -3,6 +3,7 @@
 from io import BytesIO
 
 from .._core.device import Device
+from .._core.pins import pin_now
 from .._core.region import Region
 from .._drivers.interface import Access
 from .._errors import RdmaError
@@ -33,10 +34,13 @@ class Pin:
     def __init__(self, device: Device, view: memoryview, access: Access) -> None:
         self._view = view
         try:
-            device._check_open()
-            self.region = Region._over(device, view, access)
-            self.region._origin = None
-            self.region._pin_now()
+            if access is Access.LOCAL_WRITE:
+                self.region = pin_now(device, view, True)
+            else:
+                device._check_open()
+                self.region = Region._over(device, view, access)
+                self.region._origin = None
+                self.region._pin_now()
         except BaseException:
             view.release()
             raise

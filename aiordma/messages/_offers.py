@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from typing import ClassVar
 
 from .._core.device import Device
@@ -17,13 +18,13 @@ class LentOffer:
     pinned_bytes = 0
     is_mutable = True
 
-    def __init__(self, part: RegionSlice) -> None:
+    def __init__(self, part: RegionSlice, on_close: Callable[[], object]) -> None:
         self.remote = part.remote
         self._region = part._region
-        self._region._lend()
+        self._region._lend_to(self, on_close)
 
     def end(self) -> None:
-        self._region._take_back()
+        self._region._release_from(self)
 
 
 class PinnedOffer:

@@ -26,7 +26,13 @@ class Opener:
         self.has_ended = False
         self._settings = settings
         self._on_change = on_change
-        self._handshake = Handshake(qp._push, settings.terms, settings.secret, is_client=is_client)
+        self._handshake = Handshake(
+            qp._push,
+            settings.terms,
+            settings.secret,
+            is_client=is_client,
+            least_size=settings.least_size,
+        )
         qp._origin = None
         qp._deliver_to(self._on_frame, self._on_end)
 

@@ -43,19 +43,25 @@ class ConnectionOptions(TypedDict, total=False):
 
 
 class Settings:
-    """`service` names the protocol that the messages carry; both ends must give the same."""
+    """`service` names the protocol that the messages carry; both ends must give the same.
 
-    def __init__(self, options: Mapping[str, Any], service: str = "messages") -> None:
+    A peer whose `max_size` is below `least_size` cannot speak that protocol, and is refused.
+    """
+
+    def __init__(
+        self, options: Mapping[str, Any], service: str = "messages", least_size: int = 0
+    ) -> None:
         known = ConnectionOptions.__annotations__
         for name in options:
             if name not in known:
                 raise TypeError(f"unknown option {name!r}; a connection's are {', '.join(known)}")
         rest: Any = dict(options)
         self.service = service
+        self.least_size = least_size
         self.keepalive = time_limit("keepalive", rest.pop("keepalive", KEEPALIVE_SECONDS))
         if self.keepalive == 0:
             raise ValueError("keepalive must be more than 0 seconds; None turns it off")
-        max_size = byte_count("max_size", rest.pop("max_size", MAX_SIZE))
+        max_size = byte_count("max_size", rest.pop("max_size", MAX_SIZE), least_size)
         self.terms = Terms(WINDOW, SLOT_BYTES, max_size)
         self.secret = _checked_secret(rest.pop("secret", None))
         self.copy_limit = byte_count("copy_limit", rest.pop("copy_limit", COPY_LIMIT))

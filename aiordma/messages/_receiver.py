@@ -21,19 +21,14 @@ class Receiver:
     def __init__(self, connection: "Connection", protocol: Protocol) -> None:
         self._connection = connection
         self._protocol = protocol
-        self.is_busy = False
         self.pinned_bytes = 0
 
     async def take(self, message: LongMessage) -> bytes | None:
-        self.is_busy = True
-        try:
-            if message.store is None:
-                message.store = new_store(message.size)
-            with message.store.getbuffer() as view, view[message.taken :] as rest:
-                is_whole = await self.fill(message, rest)
-            return message.store.getvalue() if is_whole else None
-        finally:
-            self._make_way()
+        if message.store is None:
+            message.store = new_store(message.size)
+        with message.store.getbuffer() as view, view[message.taken :] as rest:
+            is_whole = await self.fill(message, rest)
+        return message.store.getvalue() if is_whole else None
 
     async def take_into(
         self, message: LongMessage, view: memoryview, region: RegionSlice | None
@@ -43,19 +38,12 @@ class Receiver:
             if data is not None:
                 view[: len(data)] = data
             return data is not None
-        self.is_busy = True
         try:
             with view[: message.size] as target:
                 return await self.fill(message, target, region)
         except BaseException:
             self._rescue(message, view)
             raise
-        finally:
-            self._make_way()
-
-    def _make_way(self) -> None:
-        self.is_busy = False
-        self._connection._arrivals.wake_all()
 
     def _rescue(self, message: LongMessage, view: memoryview) -> None:
         """The sender has let go of what is in the caller's buffer, so keep it for the next call."""

@@ -2,15 +2,15 @@
 
 import functools
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._drivers.interface import Access
-from .._engine import RegionSlice, WaitQueue, byte_view
-from .._errors import RdmaError
+from .._engine import RegionSlice, WaitQueue, flattened, plain_view
+from .._errors import ClosedError, RdmaError
 from ._offers import LentOffer, Offer, PinnedOffer, offer_budget
 from ._protocol import Protocol
-from ._wire import SIZE
+from ._wire import SIZE, too_large
 
 if TYPE_CHECKING:
     from ._connection import Connection
@@ -23,22 +23,53 @@ Source = memoryview | RegionSlice
 Plan = deque[tuple[Source, bool]]
 
 
+class Turn:
+    """One message's place in the line of senders. Its task, if it has one, sleeps on `changes`."""
+
+    __slots__ = ("changes", "error", "on_sent", "whole")
+
+    def __init__(self, changes: WaitQueue | None, on_sent: Callable[[], object] | None) -> None:
+        self.changes = changes
+        self.on_sent = on_sent
+        # A message that fits in a frame, so that credits are spent without waking each task first.
+        self.whole: bytes | None = None
+        self.error: RdmaError | None = None
+
+    def wake(self) -> None:
+        if self.changes is not None:
+            self.changes.wake_all()
+
+    def fail_for_closed_region(self) -> None:
+        self.error = ClosedError(
+            "a region was closed while it was being sent. Await the send first."
+        )
+        self.wake()
+
+
 class Sender:
     def __init__(self, connection: "Connection", protocol: Protocol, copy_limit: int) -> None:
         self._connection = connection
         self._protocol = protocol
         self._copy_limit = copy_limit
-        # Each sender sleeps on a queue of its own; only the first may send. Beside a small one
-        # stands its message, so that a batch of credits is spent without waking each in turn.
-        self.line: OrderedDict[WaitQueue, bytes | None] = OrderedDict()
-        self.posted: deque[bytes] = deque()
+        self.line: OrderedDict[Turn, None] = OrderedDict()  # only the first may send
+        self.posted = 0  # messages from `post` that have not gone yet
         self.offers: deque[Offer] = deque()
         self.credit_waits = 0
+        self._urgent: deque[bytes] = deque()
         self._is_mid_message = False
 
-    def post(self, data: bytes) -> None:
-        """Send a message that fits in a frame, ahead of the line. The caller bounds how many."""
-        self.posted.append(data)
+    def post(self, data: bytes, *, urgent: bool) -> None:
+        """Send a message that fits in a frame, with nobody waiting. The caller bounds how many.
+
+        An urgent one overtakes the line, so a steady flow of those would starve it.
+        """
+        self.posted += 1
+        if urgent:
+            self._urgent.append(data)
+        else:
+            turn = Turn(None, None)
+            turn.whole = data
+            self.line[turn] = None
         self.on_room()
 
     def is_idle(self) -> bool:
@@ -50,70 +81,77 @@ class Sender:
             self.offers.popleft().end()
         # The offers of a withdrawn message can outlast its sender.
         may_start = not (self._is_mid_message or self.offers or protocol.is_mute)
-        while self.posted and may_start and protocol.credits:
-            protocol.send_whole(self.posted.popleft())
+        while self._urgent and may_start and protocol.credits:
+            self.posted -= 1
+            protocol.send_whole(self._urgent.popleft())
         while self.line:
             turn = next(iter(self.line))
-            if (whole := self.line[turn]) is None:
-                turn.wake_all()
+            if turn.whole is None:
+                turn.wake()
                 break
             if not (may_start and protocol.credits):
                 break
             del self.line[turn]
-            protocol.send_whole(whole)
-            turn.wake_all()
+            self.posted -= turn.changes is None
+            protocol.send_whole(turn.whole)
+            if turn.on_sent is not None:
+                turn.on_sent()
+            turn.wake()
         protocol.wants_room = bool(self.line or self.posted or self.offers)
         if self.is_idle():
             self._connection._changes.wake_all()
 
     def on_end(self) -> None:
         """The QP is gone, so the peer can read nothing any more."""
-        self.posted.clear()
         while self.offers:
             self.offers.popleft().end()
         for turn in self.line:
-            turn.wake_all()
+            turn.wake()
 
-    async def send(self, data: Any) -> None:
+    async def send(self, data: Any, on_sent: Callable[[], object] | None = None) -> None:
+        """`on_sent` is called as the last frame is queued, perhaps long before this returns."""
         connection, protocol = self._connection, self._protocol
         is_whole = type(data) is bytes and len(data) <= protocol.whole_limit
-        message = data if is_whole else self._checked(data)
-        turn = connection._runtime.wait_queue()
+        parts = data if isinstance(data, list | tuple) else (data,)
+        message = data if is_whole else self._checked(parts)
+        changes = connection._runtime.wait_queue()
+        turn = Turn(changes, on_sent)
+        regions = []
+        if not isinstance(message, bytes):
+            regions = [part._region for part in parts if isinstance(part, RegionSlice) and part]
+        for region in regions:
+            region._lend_to(turn, turn.fail_for_closed_region)
         self.line[turn] = None
         protocol.wants_room = True
         try:
-            if (checkpoint := turn.pace()) is not None:
+            if (checkpoint := changes.pace()) is not None:
                 await checkpoint
             if isinstance(message, bytes):
-                self.line[turn] = message
+                turn.whole = message
                 self.credit_waits += not protocol.credits
                 self.on_room()
-                while turn in self.line:
-                    if connection._error:
-                        raise connection._failure()
-                    await turn.wait()
+                await self._until(turn, lambda: turn not in self.line)
             else:
-                while (self.offers or next(iter(self.line)) is not turn) and not connection._error:
-                    await turn.wait()
+                await self._until(turn, lambda: not self.offers and next(iter(self.line)) is turn)
                 await self._send_long(turn, message)
         finally:
             if not isinstance(message, bytes):
                 message.clear()  # or a traceback would keep the caller's buffers exported
+            for region in regions:
+                region._release_from(turn)
             if turn in self.line:
                 del self.line[turn]
                 self.on_room()
 
-    def _checked(self, data: Any) -> bytes | Plan:
+    def _checked(self, parts: Sequence[Any]) -> bytes | Plan:
         """A copy of a message that fits in a frame, or the plan for a long one."""
         protocol = self._protocol
-        sources = list(map(self._source, data if isinstance(data, list | tuple) else (data,)))
-        size = sum(map(len, sources))
+        sources = list(map(self._source, parts))
+        size = sum(one.nbytes if isinstance(one, memoryview) else len(one) for one in sources)
         if size > protocol.theirs.max_size:
             del sources  # as in `send`, for the traceback
-            raise ValueError(
-                f"a message of {size} bytes is past the peer's max_size of "
-                f"{protocol.theirs.max_size}. Raise that, or send less at a time."
-            )
+            raise too_large(size, protocol.theirs.max_size)
+        sources = [flattened(one, True) if isinstance(one, memoryview) else one for one in sources]
         views = [source for source in sources if isinstance(source, memoryview)]
         if size <= protocol.body_bytes and len(views) == len(sources):
             return b"".join(views)
@@ -122,7 +160,7 @@ class Sender:
 
     def _source(self, part: object) -> Source:
         if not isinstance(part, RegionSlice):
-            return byte_view(part, True)
+            return plain_view(part)
         if not part:
             return memoryview(b"")
         region = part._region
@@ -143,16 +181,27 @@ class Sender:
                 "Register it on conn.device, with access=Access.REMOTE_READ."
             ) from None
 
-    async def _room(self, turn: WaitQueue, condition: Callable[[], object]) -> None:
+    async def _until(self, turn: Turn, condition: Callable[[], object]) -> None:
+        """Raises if the connection ends first, or one of the message's regions is closed."""
+        assert turn.changes is not None
+        while not condition():
+            if self._connection._error:
+                raise self._connection._failure()
+            if turn.error is not None:
+                raise turn.error
+            await turn.changes.wait()
+
+    async def _room(self, turn: Turn, condition: Callable[[], object]) -> None:
         connection = self._connection
-        while not (condition() or connection._error):
+        if not condition():
             self.credit_waits += not self._protocol.may_send_part()
-            await turn.wait()
+            await self._until(turn, condition)
         if self._protocol.is_mute:  # it has ended, or is about to
             await connection._until_ended()
             raise connection._failure()
 
-    async def _send_long(self, turn: WaitQueue, plan: Plan) -> None:
+    async def _send_long(self, turn: Turn, plan: Plan) -> None:
+        assert turn.changes is not None
         protocol = self._protocol
         size = sum(len(source) for source, _ in plan)
         await self._room(turn, protocol.may_send_part)
@@ -166,15 +215,14 @@ class Sender:
                 else:
                     await self._room(turn, lambda: protocol.offers_out < OFFERS_AHEAD)
                     self._offer(plan)
-            if protocol.offers_out:
-                await turn.until(lambda: not protocol.offers_out or self._connection._error)
-                if protocol.offers_out:
-                    raise self._connection._failure()
+            if turn.on_sent is not None:
+                turn.on_sent()
+            await self._until(turn, lambda: not protocol.offers_out)
         except GeneratorExit:
             self._connection._lose("a send was abandoned in the middle of its message")
             raise
         except BaseException:
-            await self._withdraw(turn)
+            await self._withdraw(turn.changes)
             raise
         finally:
             self._is_mid_message = False
@@ -192,7 +240,7 @@ class Sender:
         source, _ = plan[0]
         offer: Offer
         if isinstance(source, RegionSlice):
-            offer = LentOffer(source)
+            offer = LentOffer(source, self._abort_for_closed_region)
         else:
             device, nbytes = self._connection.device, self._connection._piece_bytes
             try:
@@ -205,7 +253,13 @@ class Sender:
         self.offers.append(offer)
         self._protocol.send_offer(offer.remote)
 
-    async def _withdraw(self, turn: WaitQueue) -> None:
+    def _abort_for_closed_region(self) -> None:
+        self._connection._lose(
+            "it was aborted, because a region was closed while the peer was to read it. "
+            "Await the send, or close the connection, before closing the region"
+        )
+
+    async def _withdraw(self, changes: WaitQueue) -> None:
         """Call the message off, and take back what its sender could change."""
         connection, protocol = self._connection, self._protocol
         if connection._error:
@@ -214,7 +268,7 @@ class Sender:
         if not any(offer.is_mutable for offer in self.offers):
             return
         try:
-            await turn.until(
+            await changes.until(
                 lambda: not protocol.offers_out or connection._error,
                 seconds=connection._grace,
                 shield=True,

@@ -43,3 +43,10 @@ class Terms(NamedTuple):
 
 class Violation(Exception):
     """The peer broke the protocol. The text completes "the peer ...", and quotes nothing of its."""
+
+
+def too_large(size: int | str, max_size: int) -> ValueError:
+    return ValueError(
+        f"a message of {size} bytes is past the peer's max_size of {max_size}. "
+        "Raise that, or send less at a time."
+    )

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._core.options import duration
 from .._engine import WaitQueue
-from .._errors import RdmaError
+from .._errors import ClosedError, RdmaError
 from ..messages._connection import Connection
 from ..messages._wire import Violation
 from ._channel import Channel
@@ -20,6 +20,7 @@ from ._frames import (
     HEADER,
     ITEM,
     KEYWORDS,
+    MAX_CALLS,
     RESULT,
     STREAM_WINDOW,
     WELCOME,
@@ -52,7 +53,7 @@ class Caller:
         self._protocol = connection._protocol
         self._reactor = connection._runtime.reactor
         self._cq = connection._qp.recv_cq
-        self._packer = Packer()
+        self._packer = Packer(self._protocol.theirs.max_size)
         self._names: dict[str, bytes] = {}
         self._calls: dict[int, OpenCall] = {}
         self._last_id = 0
@@ -145,6 +146,8 @@ class Caller:
     async def _send_in_turn(self, call: OpenCall, frame: Frame) -> None:
         call.is_being_sent = True
         try:
+            if self._connection.closed:
+                raise ClosedError("the client is closed")
             if call.items is not None:
                 await self._stream_line.until(self._has_room_for_stream)
                 self._streams.add(call.id)
@@ -196,7 +199,7 @@ class Caller:
 
     def _post_cancel(self, call: OpenCall) -> None:
         if not self._reactor.forked:
-            self._channel.post(HEADER.pack(CANCEL, call.id))
+            self._channel.post(HEADER.pack(CANCEL, call.id), urgent=True)
 
     def _unusable(self, method: str, error: Malformed) -> RdmaError:
         return RdmaError(f"the result of {method}() is malformed or of the wrong type: {error!r}")
@@ -221,9 +224,9 @@ class Caller:
             call.window -= 1
             if not call.is_over:
                 call.items.append((body, attachments))
-                call.changes.wake_all()
+                call.changes.wake_one()
         elif kind == WELCOME and call_id and not self._channel.max_calls:
-            self._channel.max_calls = call_id
+            self._channel.max_calls = min(call_id, MAX_CALLS)
             self._line.wake_all()
         else:
             raise Violation(f"sent an RPC frame of kind {kind}, which is malformed or unknown")
@@ -236,7 +239,7 @@ class Caller:
             self._give_up(call, error)
 
     def _fail_calls(self, error: RdmaError) -> None:
-        self._error = error
+        self._error = error = self._error or error  # the first cause stands
         self._channel.max_calls = 0  # so that new calls find the error
         calls, self._calls = self._calls, {}
         for call in calls.values():

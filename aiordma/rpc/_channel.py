@@ -38,13 +38,14 @@ class Channel:
         self._protocol.on_arrival = self._drain
         self._drain()
 
-    def post(self, frame: bytes) -> None:
+    def post(self, frame: bytes, *, urgent: bool = False) -> None:
         """Send a short frame with nobody waiting."""
         sender = self._connection._sender
-        if len(sender.posted) > 4 * self.max_calls:  # an open call explains three at most
+        # A call queues at most three control frames; more means that the peer is not reading.
+        if sender.posted > 4 * self.max_calls:
             self._drop(Violation("goes on with its calls, and takes no answers"))
         elif not self._protocol.is_mute:
-            sender.post(frame)
+            sender.post(frame, urgent=urgent)
 
     def _drain(self) -> None:
         connection, protocol = self._connection, self._protocol

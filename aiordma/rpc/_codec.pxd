@@ -10,9 +10,11 @@ cpdef bint _is_searched(value) except -1
 cdef class Packer:
     cdef public object _encode
     cdef public list _attachments
-    cdef public Py_ssize_t _search_budget
+    cdef public Py_ssize_t _search_budget, _depth
+    cdef public object _max_size, _nbytes
 
     cpdef frame(self, kind, call_id, bytes prefix, value)
+    cpdef bytes _body(self, value, Py_ssize_t search_budget)
     cpdef _detach(self, value)
 
 

@@ -1,6 +1,7 @@
 """Values as MessagePack, with arrays and large buffers attached beside it."""
 
 import functools
+import sys
 from io import BytesIO
 from typing import Any
 
@@ -8,7 +9,8 @@ import msgspec
 import msgspec.inspect
 from msgspec.msgpack import Decoder, Encoder, Ext
 
-from .._engine import RegionSlice, RemoteRegion, byte_view
+from .._engine import RegionSlice, RemoteRegion, byte_view, plain_view
+from ..messages._wire import too_large
 from . import _arrays
 from ._frames import HEADER, MAX_ATTACHMENTS, Attachments, Frame, with_attachments
 
@@ -43,32 +45,51 @@ def _is_searched(value: Any) -> bool:
 class Packer:
     """Makes frames of values. It is not for two threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_size: int = sys.maxsize) -> None:
         self._encode = Encoder(enc_hook=self._encode_other).encode
         self._attachments: list[Any] = []
-        self._search_budget = 0
+        self._search_budget = self._depth = 0
+        self._max_size = max_size
+        self._nbytes = 0  # of this value's arrays and large buffers so far
 
     def frame(self, kind: int, call_id: int, prefix: bytes, value: object) -> Frame:
         """Raises `TypeError` or `ValueError` for a value that cannot be sent."""
         try:
-            if _is_searched(value):
-                self._search_budget = SEARCHED_VALUES
-                value = self._detach(value)
-            body = self._encode(value)
+            try:
+                body = self._body(value, SEARCHED_VALUES)
+            except BufferError:  # a scattered memoryview lies beyond the search
+                self._attachments.clear()
+                body = self._body(value, sys.maxsize)
             if self._attachments:
                 return with_attachments(kind, call_id, prefix + body, self._attachments)
             return b"".join((_pack_header(kind, call_id), prefix, body))
-        except (OverflowError, RecursionError, BufferError, msgspec.EncodeError) as error:
+        except RecursionError:
+            raise ValueError(
+                "the value cannot be sent: it is nested too deeply, or contains itself"
+            ) from None
+        except (OverflowError, BufferError, msgspec.EncodeError) as error:
             raise ValueError(f"the value cannot be sent: {error}") from None
         finally:
             if self._attachments:
                 self._attachments.clear()
             del value  # or a traceback would keep the caller's buffers exported
 
+    def _body(self, value: object, search_budget: int) -> bytes:
+        self._search_budget = search_budget
+        self._depth = self._nbytes = 0
+        return self._encode(self._detach(value) if _is_searched(value) else value)
+
+    def _count(self, nbytes: int) -> None:
+        """Refuse what is too large before it is copied."""
+        self._nbytes += nbytes
+        if self._nbytes > self._max_size:
+            raise too_large(f"at least {self._nbytes}", self._max_size)
+
     def _detach(self, value: Any) -> object:
         """The value with a reference in place of each large buffer."""
         kind = type(value)
         if not (kind is tuple or kind is list or kind is dict):
+            self._count(plain_view(value).nbytes)
             view = byte_view(value, True)
             return self._refer_to(view) if len(view) > INLINE_BUFFER_BYTES else view
         self._search_budget -= len(value)
@@ -80,7 +101,11 @@ class Packer:
                 break
         else:
             return value
+        self._depth += 1
+        if self._depth > SEARCHED_VALUES:  # compiled, this recursion has no other limit
+            raise RecursionError
         members = [self._detach(one) if _is_searched(one) else one for one in members]
+        self._depth -= 1
         return dict(zip(value, members, strict=True)) if kind is dict else members
 
     def _attach(self, buffer: object) -> int | None:
@@ -101,6 +126,7 @@ class Packer:
         if isinstance(value, RegionSlice):
             return self._refer_to(value)
         if _arrays.is_array(value):
+            self._count(value.nbytes)
             description, data = _arrays.take_apart(value)
             index = self._attach(data) if len(data) > INLINE_ARRAY_BYTES else None
             fields = description, value.shape, data if index is None else index
@@ -113,28 +139,49 @@ class Packer:
         )
 
 
-def _decode_extension(unused: dict[int, BytesIO], code: int, data: memoryview) -> object:
-    def take(index: int) -> BytesIO:
-        # Once each: or a short message could ask for many copies of a large attachment.
-        if index not in unused:
-            raise ValueError("a value refers to an attachment that is missing, or was used")
-        return unused.pop(index)
+class Extensions:
+    """Decodes the extensions of one message."""
 
-    if code == REMOTE_REGION:
-        return RemoteRegion.from_bytes(data)
-    if code == BUFFER:
-        return take(_index_decoder.decode(data)).getvalue()
-    if code == ARRAY:
-        description, shape, where = _array_decoder.decode(data)
-        store = take(where) if isinstance(where, int) else BytesIO(where)
-        return _arrays.put_together(description, shape, store.getbuffer())
-    raise ValueError(f"the MessagePack extension {code} is unknown")
+    def __init__(self, attachments: Attachments) -> None:
+        self.attachments = attachments
+        self.used: dict[int, None] = {}
+
+    def decode(self, code: int, data: memoryview) -> object:
+        if code == REMOTE_REGION:
+            return RemoteRegion.from_bytes(data)
+        if code == BUFFER:
+            return self._take(_index_decoder.decode(data)).getvalue()
+        if code == ARRAY:
+            description, shape, where = _array_decoder.decode(data)
+            store = self._take(where) if isinstance(where, int) else BytesIO(where)
+            return _arrays.put_together(description, shape, store.getbuffer())
+        raise ValueError(f"the MessagePack extension {code} is unknown")
+
+    def decode_buffers(self, code: int, data: memoryview) -> object:
+        return self.decode(code, data) if code == BUFFER else Ext(code, bytes(data))
+
+    def rewind(self, count: int) -> None:
+        """Forget all but the first `count` uses, to decode a value again."""
+        while len(self.used) > count:
+            self.used.popitem()
+
+    def _take(self, index: int) -> BytesIO:
+        # Once each: or a short message could ask for many copies of a large attachment.
+        if index in self.used or not 0 <= index < len(self.attachments):
+            raise ValueError("a value refers to an attachment that is missing, or was used")
+        self.used[index] = None
+        return self.attachments[index]
 
 
 def _check_other(kind: Any, value: object) -> object:
     """msgspec goes on to check that the value is an instance of the class."""
     if _arrays.is_array_type(kind) and _arrays.is_array(value):
         _arrays.check_dtype(kind, value)
+    elif kind is RemoteRegion and isinstance(value, bytes):
+        raise TypeError(
+            "Expected `RemoteRegion`, got `bytes`. A region travels as its bytes: "
+            "pass `region.remote`"
+        )
     return value
 
 
@@ -149,33 +196,48 @@ class Unpacker:
         """Raises `TypeError` for a type that no value on the wire can have."""
         _check_receivable(msgspec.inspect.type_info(kind), set())
         self._kind = kind
-        extension = functools.partial(_decode_extension, {})
-        self._decode = Decoder(kind, dec_hook=_check_other, ext_hook=extension).decode
+        self._decode = self._decoder(Extensions(())).decode
 
-    def unpack(self, body: bytes, attachments: Attachments) -> Any:
+    def unpack(self, body: Any, attachments: Attachments) -> Any:
+        if attachments:
+            return self.unpack_part(body, Extensions(attachments))
         try:
-            if not attachments:
-                return self._decode(body)
-            extension = functools.partial(_decode_extension, dict(enumerate(attachments)))
-            value = msgspec.msgpack.decode(body, ext_hook=extension)
+            return self._decode(body)
         except Exception as error:  # NumPy and a type's own checks may raise anything
             raise _malformed(error) from None
-        return self.convert(value)
 
-    def convert(self, value: object) -> Any:
-        """From what an untyped decoding gave."""
-        if self._kind is Any:
-            return value
+    def unpack_part(self, body: Any, extensions: Extensions) -> Any:
+        """One of several values that share a message's attachments."""
+        if not extensions.attachments:
+            return self.unpack(body, ())
         try:
-            return msgspec.convert(value, self._kind, dec_hook=_check_other, builtin_types=_BUFFERS)
+            return self._decode_attached(body, extensions)
         except Exception as error:
             raise _malformed(error) from None
+
+    def _decoder(self, extensions: Extensions) -> "Decoder[Any]":
+        return Decoder(self._kind, dec_hook=_check_other, ext_hook=extensions.decode)
+
+    def _decode_attached(self, body: Any, extensions: Extensions) -> Any:
+        """The typed decoder has the last word, so that a value's size never changes its meaning."""
+        decoder, used = self._decoder(extensions), len(extensions.used)
+        try:
+            return decoder.decode(body)
+        except msgspec.ValidationError:  # it takes no extension where `bytes` are wanted
+            extensions.rewind(used)
+        try:
+            plain = msgspec.msgpack.decode(body, ext_hook=extensions.decode)
+            return msgspec.convert(plain, self._kind, dec_hook=_check_other, builtin_types=_BUFFERS)
+        except (TypeError, msgspec.ValidationError):  # it refuses more, such as tuples in a `set`
+            extensions.rewind(used)
+        plain = msgspec.msgpack.decode(body, ext_hook=extensions.decode_buffers)
+        return decoder.decode(msgspec.msgpack.encode(plain))  # which copies the buffers
 
 
 def _check_receivable(info: object, seen: set[int]) -> None:
     if id(info) in seen:  # a type may contain itself
         return
-    # These two cannot pass through plain values, as keywords and attachments must.
+    # These two cannot pass through plain values, as attached buffers must.
     if isinstance(info, msgspec.inspect.RawType):
         raise TypeError("a Raw cannot be received; send bytes")
     if isinstance(info, msgspec.inspect.DictType) and _is_map(info.key_type):

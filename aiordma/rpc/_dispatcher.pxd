@@ -28,8 +28,8 @@ cdef class Dispatcher:
     cdef public Channel _channel
     cdef public Handlers _handlers
     cdef public dict _unanswered
-    cdef public Py_ssize_t _tasks
-    cdef public bint _has_ended
+    cdef public Py_ssize_t _tasks, _replies_out
+    cdef public bint _has_ended, _is_dismissed
     cdef public Protocol _protocol
     cdef public Packer _packer
 
@@ -45,10 +45,11 @@ cdef class Call:
     cdef public bytes _body
     cdef public int _kind
     cdef public int64_t _window
-    cdef public bint _has_request, _has_slot, _is_sending, _is_cancelled
+    cdef public bint _has_request, _has_slot, _is_sending, _is_cancelled, _reply_is_out
 
     cpdef start(self)
     cpdef take(self, Dispatcher session, int kind, call_id, bytes body, attachments)
+    cpdef _forget(self)
     cpdef _free_slot(self)
 
     @cython.locals(body="const unsigned char*", name_ends=Py_ssize_t, size=Py_ssize_t)

@@ -14,7 +14,7 @@ from ..messages._connection import Connection
 from ..messages._wire import Violation
 from ._channel import Channel
 from ._codec import Malformed, Packer
-from ._errors import CANCELLED, INVALID_CALL, UNAVAILABLE, UNKNOWN_METHOD, Refusal
+from ._errors import CANCELLED, INVALID_CALL, UNAVAILABLE, UNKNOWN_METHOD, Refusal, text_of
 from ._frames import (
     CALL,
     CANCEL,
@@ -92,17 +92,19 @@ class Dispatcher:
         self._connection = connection
         self._protocol = connection._protocol
         self._handlers = handlers
-        self._packer = Packer()
+        self._packer = Packer(self._protocol.theirs.max_size)
         self._channel = Channel(connection, self, max_calls)
         self._unanswered: dict[int, Call] = {}
+        self._replies_out = 0  # of those, how many the client may have taken as answered
         self._tasks = 0
-        self._has_ended = False
+        self._has_ended = self._is_dismissed = False
 
     def _on_frame(self, kind: int, call_id: int, body: bytes, attachments: Attachments) -> None:
         calls = self._unanswered
+        if self._is_dismissed:
+            return  # the orderly close tells the client that these calls never ran
         if kind & ~KEYWORDS in (CALL, STREAM):
-            # One more than allowed: a long reply can reach the client before its task resumes.
-            if call_id in calls or len(calls) > self._channel.max_calls:
+            if call_id in calls or len(calls) - self._replies_out >= self._channel.max_calls:
                 raise Violation("reused a call's id, or opened more calls than it may")
             if self._handlers.is_stopping:
                 self._channel.post(error_frame(call_id, UNAVAILABLE, "the server is stopping"))
@@ -161,6 +163,7 @@ class Call:
         self._changes: WaitQueue | None = None  # the request has come, or the window has opened
         self._window = STREAM_WINDOW
         self._has_request = self._has_slot = self._is_sending = self._is_cancelled = False
+        self._reply_is_out = False
 
     def start(self) -> None:
         handlers = self._handlers
@@ -180,7 +183,8 @@ class Call:
             self._changes.wake_all()
 
     def cancel(self, *, gently: bool) -> None:
-        """Withdrawing a large reply from a busy client could cost it the connection; so, gently."""
+        """Cancel the handler. `gently` lets a reply being sent finish: withdrawing it can abort the
+        connection."""
         self._is_cancelled = True
         if self._next_interruption is None and not (gently and self._is_sending):
             self._interrupt()
@@ -223,18 +227,29 @@ class Call:
             self._free_slot()
         if not session._protocol.try_send(frame):
             self._is_sending = True
+            sender = session._connection._sender
             try:
                 try:
-                    await session._connection.send(frame)
+                    await sender.send(frame, self._on_reply_out)
                 except (ValueError, RdmaError) as error:  # it is too large, or its region closed
-                    await session._connection.send(self._report(method, error))
+                    await sender.send(self._report(method, error), self._on_reply_out)
             except RdmaError:
                 return  # the connection has ended
-        del session._unanswered[self._id]
+        self._forget()
         if not (session._unanswered or session._has_ended):
             handlers.make_spare()
         if self._task is not None:  # an eager task can end before `spawn` has returned
             self._task.end()
+
+    def _on_reply_out(self) -> None:
+        """The client may reuse the call's place before this task resumes."""
+        if not self._reply_is_out:
+            self._reply_is_out = True
+            self._session._replies_out += 1
+
+    def _forget(self) -> None:
+        del self._session._unanswered[self._id]
+        self._session._replies_out -= self._reply_is_out
 
     def _free_slot(self) -> None:
         if self._has_slot:
@@ -252,7 +267,7 @@ class Call:
             return
         session = self._session
         if session._unanswered.get(self._id) is self:
-            del session._unanswered[self._id]
+            self._forget()
             session._post_cancelled(self._id)
             if not self._is_cancelled and session._connection.connected:
                 logger.warning("a handler of %r met a cancellation that no end asked for", session)
@@ -318,8 +333,4 @@ class Call:
         if not (isinstance(error, RdmaError) and connection._protocol.is_mute):  # no news
             name = method and method.name
             logger.error("%s() failed for %s", name, connection._where, exc_info=error)
-        try:
-            text = str(error)
-        except Exception:
-            text = "(its text cannot be shown)"
-        return error_frame(self._id, type(error).__name__, text)
+        return error_frame(self._id, type(error).__name__, text_of(error))

@@ -1,5 +1,8 @@
 """A call's failure, as its caller sees it."""
 
+import itertools
+from collections.abc import Iterator
+
 from .._errors import RdmaError
 
 # The library's own `type_name`s. No class's name has a dot in it.
@@ -7,6 +10,9 @@ UNKNOWN_METHOD = "aiordma.UnknownMethod"
 INVALID_CALL = "aiordma.InvalidCall"
 UNAVAILABLE = "aiordma.Unavailable"
 CANCELLED = "aiordma.Cancelled"
+
+_MOST_LEAVES = 100
+_LEAF_LENGTH = 500  # so that one long text leaves room for the others
 
 
 class RemoteError(RdmaError):
@@ -32,3 +38,29 @@ class RemoteError(RdmaError):
 
 class Refusal(Exception):
     """On the server: the call cannot be run. Its arguments are a `RemoteError`'s."""
+
+
+def text_of(error: BaseException) -> str:
+    """What the caller is told. A group's own text only counts its exceptions, so they follow it."""
+    if not isinstance(error, BaseExceptionGroup):
+        return _printed(error)
+    leaves = itertools.islice(_leaves(error), _MOST_LEAVES)
+    named = (f"{type(leaf).__name__}: {_printed(leaf)[:_LEAF_LENGTH]}" for leaf in leaves)
+    return f"{_printed(error)}: {'; '.join(named)}"
+
+
+def _leaves(group: BaseException) -> Iterator[BaseException]:
+    unvisited = [group]
+    while unvisited:
+        error = unvisited.pop()
+        if isinstance(error, BaseExceptionGroup):
+            unvisited += reversed(error.exceptions)
+        else:
+            yield error
+
+
+def _printed(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its text cannot be shown)"

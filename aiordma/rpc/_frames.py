@@ -31,6 +31,7 @@ ATTACHED = 0x80
 COUNT = struct.Struct("!H")
 MAX_ATTACHMENTS = 0xFFFF
 STREAM_WINDOW = 8  # items that a stream may send before the first MORE
+MAX_CALLS = 1 << 30  # a WELCOME that allows more counts as this
 MAX_NAME_BYTES = 255
 MAX_TEXT_BYTES = 3000
 MIN_MAX_SIZE = 4096  # so that any error fits

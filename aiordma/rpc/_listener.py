@@ -43,6 +43,7 @@ class Listener(Resource):
         self._max_calls = max_calls
         self._grace = grace
         self._connections: dict[Connection, None] = {}  # each until its last handler has ended
+        self._awaited: set[Connection] = set()  # while stopping, those with handlers left
         self._changes = self._runtime.wait_queue()
         door._origin = None
         door._on_news = self._take_clients
@@ -102,22 +103,28 @@ class Listener(Resource):
         self._handlers.drop_spare()
         self._door.abort()
 
+    def _note_done(self, connection: Connection) -> None:
+        self._awaited.discard(connection)
+        if self._handlers.is_stopping and not self._awaited:
+            self._changes.wake_all()
+
     def _is_idle(self) -> bool:
-        return not any(connection._tasks for connection in self._connections)
+        return not self._awaited
 
     async def _wind_down(self) -> None:
-        self._refuse_calls()
+        if not self._handlers.is_stopping:
+            self._refuse_calls()
+            self._awaited.update(one for one in self._connections if one._tasks)
         if not await self._changes.until(self._is_idle, seconds=self._grace):
             for connection in list(self._connections):
                 connection._cancel_all()
             if not await self._changes.until(self._is_idle, seconds=UNWIND_SECONDS):
                 logger.warning("%r is closing with handlers that ignore cancellation", self)
-        for connection in self.connections:  # side by side, so that the wait is one, not many
-            self._runtime.loop.spawn(connection._dismiss, self._changes.wake_all)
-        await self._changes.until(lambda: not self.connections)
+        await self._runtime.run_together([one._dismiss for one in self.connections])
 
     def _release(self) -> None:
         self._refuse_calls()
+        self._awaited.clear()
         for connection in list(self._connections):
             connection.abort()
         self._changes.wake_all()

@@ -7,12 +7,17 @@ import typing
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ._codec import UNTYPED, Malformed, Unpacker
+from msgspec import DecodeError, Raw
+from msgspec.msgpack import Decoder
+
+from ._codec import Extensions, Malformed, Unpacker
 from ._errors import INVALID_CALL, Refusal
 from ._frames import Attachments
 
 _FIXED_ARRAY = 0x90  # MessagePack's first byte for an array of up to 15, plus its length
-_WITH_KEYWORDS = Unpacker(tuple[list[Any], dict[str, Any]])
+# Each argument stays encoded until its parameter, and so its type, is known.
+_POSITIONAL = Decoder(list[Raw])
+_WITH_KEYWORDS = Decoder(tuple[list[Raw], dict[str, Raw]])
 
 
 class Method:
@@ -56,27 +61,31 @@ class Method:
     ) -> tuple[Sequence[Any], dict[str, Any]]:
         """Raises `Refusal`."""
         try:
-            value = UNTYPED.unpack(body, attachments)
-            args, kwargs = _WITH_KEYWORDS.convert(value if has_keywords else (value, {}))
+            if has_keywords:
+                args, kwargs = _WITH_KEYWORDS.decode(body)
+            else:
+                args, kwargs = _POSITIONAL.decode(body), {}
             if taken := self._bound.intersection(kwargs):
                 raise TypeError(f"got an unexpected keyword argument {taken.pop()!r}")
             bound = self._signature.bind(*args, **kwargs)
-        except (Malformed, TypeError) as error:
+        except (DecodeError, TypeError, UnicodeError, RecursionError) as error:
             raise Refusal(INVALID_CALL, f"{self.name}(): {error}") from None
+        extensions = Extensions(attachments)
         for name, value in bound.arguments.items():
             try:
-                bound.arguments[name] = self._convert(name, value)
+                bound.arguments[name] = self._decode(name, value, extensions)
             except Malformed as error:
                 raise Refusal(INVALID_CALL, f"{self.name}(), argument {name}: {error}") from None
         return bound.args, bound.kwargs
 
-    def _convert(self, name: str, value: Any) -> object:
-        parameter, convert = self._signature.parameters[name], self._unpackers[name].convert
+    def _decode(self, name: str, value: Any, extensions: Extensions) -> object:
+        parameter = self._signature.parameters[name]
+        decode = functools.partial(self._unpackers[name].unpack_part, extensions=extensions)
         if parameter.kind is parameter.VAR_POSITIONAL:
-            return tuple(map(convert, value))
+            return tuple(map(decode, value))
         if parameter.kind is parameter.VAR_KEYWORD:
-            return {key: convert(one) for key, one in value.items()}
-        return convert(value)
+            return {key: decode(one) for key, one in value.items()}
+        return decode(value)
 
 
 def _parameters_of(handler: Callable[..., Any]) -> Iterable[inspect.Parameter]:

@@ -8,7 +8,7 @@ from .._core.options import Port, duration, whole_number
 from .._core.resource import factory
 from ..messages._listen import bind
 from ..messages._options import ConnectionOptions
-from ._frames import name_field
+from ._frames import MAX_CALLS, name_field
 from ._listener import Listener
 from ._methods import Method
 from ._options import settings_of
@@ -80,7 +80,7 @@ class Server:
             RdmaError: The port is taken, or no RDMA port has the address.
         """
         max_connections = whole_number("max_connections", max_connections, 1, 1 << 30)
-        max_calls = whole_number("max_calls", max_calls, 1, 1 << 30)
+        max_calls = whole_number("max_calls", max_calls, 1, MAX_CALLS)
         max_handlers = whole_number("max_handlers", max_handlers, 1, 1 << 30)
         grace = duration("grace", grace)
         return Listener(

@@ -60,6 +60,7 @@ class Connection(Dispatcher, Peer):
 
     async def _dismiss(self) -> None:
         """An orderly close tells the client that the calls with no answer never ran."""
+        self._is_dismissed = True
         await self._connection._until_sent()
         if self._unanswered or not self._connection._sender.is_idle():
             self.abort()
@@ -79,4 +80,4 @@ class Connection(Dispatcher, Peer):
             listener._connections.pop(self, None)
             if not listener._connections:
                 self._handlers.drop_spare()
-        listener._changes.wake_all()
+        listener._note_done(self)

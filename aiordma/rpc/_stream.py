@@ -57,7 +57,7 @@ class Stream:
         self._taken += 1
         if self._taken % _GRANT == 0 and not call.is_over:
             call.window += _GRANT
-            client._channel.post(HEADER.pack(MORE, call.id) + COUNT.pack(_GRANT))
+            client._channel.post(HEADER.pack(MORE, call.id) + COUNT.pack(_GRANT), urgent=True)
         try:
             return self._unpacker.unpack(*item)
         except Malformed as error:

@@ -3,24 +3,17 @@
 import asyncio
 import logging
 import pickle
-import socket
 from contextlib import AsyncExitStack, suppress
 
 import anyio
 import pytest
-from helpers import ALL_ACCESS, footprint
+from helpers import ALL_ACCESS, footprint, has_ipv6
 
 import aiordma
 from aiordma import QPAddress, RemoteRegion
 from aiordma.testing import connected_pair
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("rdma_device")]
-
-
-def has_ipv6():
-    with suppress(OSError), socket.create_server(("::1", 0), family=socket.AF_INET6):
-        return True
-    return False
 
 
 async def exchange(a, b):
@@ -74,14 +67,15 @@ async def test_on_request_accepts_rejects_and_may_fail(caplog):
         elif word == b"foe":
             request.reject(b"go away")
         else:
-            raise KeyError(word)
+            raise {b"": KeyError, b"value": ValueError, b"rdma": aiordma.RdmaError}[word]
 
     async with aiordma.listen("localhost", 0, on_request=screen) as listener:
         with pytest.raises(aiordma.ConnectError, match="rejected") as caught:
             await aiordma.connect("localhost", listener.port, private_data=b"foe")
         assert caught.value.private_data.rstrip(b"\0") == b"go away"
-        with pytest.raises(aiordma.ConnectError, match="met an error"):
-            await aiordma.connect("localhost", listener.port)
+        for word in b"", b"value", b"rdma":
+            with pytest.raises(aiordma.ConnectError, match="met an error"):
+                await aiordma.connect("localhost", listener.port, private_data=word)
         assert "KeyError" in caplog.text
         async with aiordma.connect("localhost", listener.port, private_data=b"friend") as client:
             assert client.private_data.startswith(b"welcome\0")

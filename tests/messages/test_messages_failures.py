@@ -225,3 +225,60 @@ async def test_the_listener_survives_each_allocation_failing(rdma_device, rdma_f
         else:
             pytest.fail("no limit was enough")
         assert errors == {RdmaError, ConnectError}  # the client's own lack, then the server's
+
+
+@pytest.mark.parametrize("how", ["abort", "aclose"])
+@pytest.mark.parametrize("state", ["offered", "pinned", "in line"])
+async def test_closing_a_region_ends_its_send(pair, state, how):
+    async def send(data):
+        try:
+            await a.send(data)
+        except aiordma.RdmaError as error:
+            errors.append(error)
+
+    errors = []
+    access = aiordma.Access(0) if state == "pinned" else aiordma.Access.REMOTE_READ
+    async with pair(cancel_grace=100) as (a, b), anyio.create_task_group() as tasks:
+        region = await a.device.alloc("1MiB", access=access)
+        for data in [bytes(99_000), region] if state == "in line" else [region]:
+            tasks.start_soon(send, data)
+            await b.next_size()
+            await anyio.wait_all_tasks_blocked()
+        region.abort() if how == "abort" else await region.aclose()
+        await until(lambda: errors)
+        assert "region was closed" in str(errors[0])
+        assert a.connected == (state != "offered")  # only then could the peer be reading it
+        if state == "in line":
+            assert await b.recv() == bytes(99_000)
+
+
+@pytest.mark.one_loop
+@pytest.mark.soft
+async def test_a_forked_child_starts_with_the_whole_pinning_budget():
+    script = """if True:
+        import asyncio, os, threading, aiordma
+        from aiordma import messages
+
+        async def offers(then):
+            async with aiordma.open_device() as device:
+                aiordma.testing.Faults(device).limit_locked_memory("8MiB")
+                listener, ends = await messages.listen("localhost", 0), []
+                for _ in range(2):  # two pieces of 1 MiB each take up the budget
+                    a = await messages.connect("localhost", listener.port)
+                    b = await listener.accept()
+                    ends.append((a, asyncio.create_task(a.send(bytes(4 << 20)))))
+                    await b.next_size()
+                print(sum(a.stats().pinned_bytes for a, _ in ends) >> 20, flush=True)
+                then()
+                os._exit(0)
+
+        def fork():
+            if os.fork() == 0:
+                thread = threading.Thread(target=asyncio.run, args=[offers(lambda: None)])
+                thread.start(); thread.join()
+            os.wait()
+
+        asyncio.run(offers(fork))
+    """
+    result = await anyio.run_process([*PYTHON, "-c", script], stderr=None)
+    assert result.stdout.split() == [b"4", b"4"]

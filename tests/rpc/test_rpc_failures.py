@@ -167,7 +167,7 @@ async def test_a_lying_client_loses_only_its_own_connection(serve):
             [b"short"],
             [request(1, kind=63)],
             [request(1), request(1)],
-            [request(number) for number in range(4)],
+            [request(number) for number in range(3)],
             [request(1, b"", b"\xff\xff", frames.CALL | frames.ATTACHED)],
             [request(1, b"", b"", frames.MORE)],
         ):

@@ -15,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 import pytest
 from helpers import PYTHON
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from msgspec.msgpack import Ext, encode
@@ -289,3 +289,75 @@ except Malformed as error:
     print(error)
 """
     assert "NumPy is not installed" in subprocess.check_output([*PYTHON, "-c", program], text=True)
+
+
+HASHABLES = st.recursive(
+    st.none() | st.integers(-5, 5) | st.text(max_size=3) | st.sampled_from([b"a", LARGE, REMOTE]),
+    lambda inner: st.lists(inner, max_size=3).map(tuple),
+    max_leaves=4,
+)
+VALUES = st.recursive(
+    HASHABLES
+    | st.floats(allow_nan=False)
+    | st.sampled_from(["red", "2020-01-02", str(uuid.UUID(int=5)), bytes(16), "1.5"])
+    | st.just(datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC)),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.sets(HASHABLES, max_size=3)
+        | st.dictionaries(HASHABLES | st.sampled_from(["x", "where"]), inner, max_size=2)
+    ),
+    max_leaves=5,
+)
+KINDS = st.recursive(
+    st.sampled_from(
+        [
+            *(Any, int, float, str, bytes, bytearray, set, frozenset, tuple, list, dict, Colour),
+            *(Point, RemoteRegion, uuid.UUID, decimal.Decimal, datetime.date, datetime.datetime),
+        ]
+    ),
+    lambda inner: st.one_of(
+        inner.map(lambda kind: list[kind]),
+        inner.map(lambda kind: set[kind]),
+        inner.map(lambda kind: tuple[kind, ...]),
+        inner.map(lambda kind: dict[Any, kind]),
+    ),
+    max_leaves=2,
+)
+
+
+@settings(max_examples=500, deadline=None, database=None)
+@given(VALUES, KINDS)
+@example({(0, 1)}, set)
+@example([(0, LARGE)], frozenset)
+@example([{(0, 1)}, LARGE], tuple[set, bytes])
+def test_how_a_value_is_decoded_does_not_depend_on_what_travels_with_it(value, kind):
+    async def handler(it, other=None): ...
+
+    def outcome(decode, *args):
+        try:
+            return repr(decode(*args))
+        except (Malformed, Refusal):
+            return "refused"
+
+    def as_an_argument(args, kwargs):
+        body, attachments = wire((args, kwargs) if kwargs else args)
+        return method.arguments(body, attachments, bool(kwargs))[0][0]
+
+    def beside_an_attachment():
+        return carried((value, LARGE), tuple[kind, bytes])[0]
+
+    handler.__annotations__["it"] = kind
+    method = Method("handler", handler)
+    inline = encode(value, enc_hook=lambda remote: Ext(1, remote.to_bytes()))
+    assert {
+        outcome(carried, value, kind),
+        outcome(beside_an_attachment),
+        outcome(as_an_argument, (value,), {"other": 1}),
+        outcome(as_an_argument, (), {"it": value}),
+        outcome(as_an_argument, (value, np.zeros(500)), {}),
+        outcome(as_an_argument, (value, LARGE), {}),
+    } == {outcome(Unpacker(kind).unpack, inline, ())}
+
+
+def test_a_scattered_view_is_sent_beside_any_number_of_values():
+    assert carried([memoryview(b"abcd")[::2], *range(2000)])[0] == b"ac"
