@@ -45,7 +45,7 @@ void forget_async_events(void *element_or_context)
     for (struct async_event *event; (event = take_unread(element_or_context));)
         free(event);
     while (find(&unacked, element_or_context))
-        wait_for_change();
+        wait_for_ack();
 }
 
 int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *found)
@@ -70,5 +70,5 @@ void ibv_ack_async_event(struct ibv_async_event *acked)
         die("ibv_ack_async_event: that event was not fetched, or is acknowledged already");
     TAILQ_REMOVE(&unacked, event, in_list);
     free(event);
-    announce_change();
+    announce_ack();
 }

@@ -34,7 +34,7 @@ struct cm_id {
     unsigned number; /* for the log */
     enum cm_state state;
     LIST_ENTRY(cm_id) among_all, on_port;
-    bool owns_port, is_client, is_in_connect;
+    bool owns_port, one_family, is_client, is_in_connect;
     struct device *device, *far_device;
     struct cm_id *peer;
     struct rdma_conn_param ours, theirs; /* without their private data */

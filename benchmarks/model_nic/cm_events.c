@@ -58,7 +58,7 @@ int rdma_ack_cm_event(struct rdma_cm_event *event)
     ((struct cm_event *)event)->owner->unacked_events--;
     counters.unacked_cm_events--;
     free(event);
-    announce_change();
+    announce_ack();
     return 0;
 }
 

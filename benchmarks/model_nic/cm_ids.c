@@ -103,7 +103,9 @@ static int bind_id(struct cm_id *id, const struct sockaddr *address)
 struct cm_id *listener_for(struct cm_id *client)
 {
     struct cm_id *id = owner_of_port(port_of(&client->rdma.route.addr.dst_addr), client->far_device);
-    return id && id->state == LISTENING ? id : NULL;
+    if (!id || id->state != LISTENING)
+        return NULL;
+    return id->one_family && id->rdma.route.addr.src_addr.sa_family != AF_INET ? NULL : id;
 }
 
 void hang_if_asked(struct cm_id *id)
@@ -175,11 +177,15 @@ int rdma_set_option(struct rdma_cm_id *rdma, int level, int name, void *value, s
     LOCKED;
     if (QUERY("id=%u level=%d name=%d", id->number, level, name))
         return -1;
-    if (level != RDMA_OPTION_ID || name != RDMA_OPTION_ID_TOS)
+    if (level != RDMA_OPTION_ID || name < 0 || name > RDMA_OPTION_ID_ACK_TIMEOUT)
         return minus_one(ENOSYS);
-    if (size != sizeof id->traffic_class)
+    bool is_byte = name == RDMA_OPTION_ID_TOS || name == RDMA_OPTION_ID_ACK_TIMEOUT;
+    if (size != (is_byte ? sizeof(uint8_t) : sizeof(int)))
         return minus_one(EINVAL);
-    id->traffic_class = *(uint8_t *)value;
+    if (name == RDMA_OPTION_ID_TOS)
+        id->traffic_class = *(uint8_t *)value;
+    if (name == RDMA_OPTION_ID_AFONLY)
+        id->one_family = *(int *)value;
     return 0;
 }
 
@@ -230,7 +236,7 @@ static void destroy(struct cm_id *id)
             destroy(subject);
     }
     while (id->unacked_events)
-        wait_for_change();
+        wait_for_ack();
     LIST_REMOVE(id, among_all);
     free(id);
     counters.cm_ids--;

@@ -7,7 +7,7 @@
 #include <stdio.h>
 
 pthread_mutex_t model_lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER, acked = PTHREAD_COND_INITIALIZER;
 
 /* What a test has asked of one verb. */
 struct fault {
@@ -42,7 +42,7 @@ static void unlock(void) { pthread_mutex_unlock(&model_lock); }
 
 static void unlock_in_child(void)
 {
-    changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER; /* its waiters were not copied */
+    changed = acked = (pthread_cond_t)PTHREAD_COND_INITIALIZER; /* their waiters were not copied */
     unlock();
 }
 
@@ -54,23 +54,24 @@ __attribute__((constructor)) static void survive_forks(void)
 /* Waiting */
 
 void announce_change(void) { pthread_cond_broadcast(&changed); }
+void announce_ack(void) { pthread_cond_broadcast(&acked); }
 
-static void wait_for_change_until(nanoseconds time)
+static void block(pthread_cond_t *condition, nanoseconds time)
 {
     struct timespec limit = {time / 1000000000, time % 1000000000};
     counters.blocked_calls++;
-    pthread_cond_clockwait(&changed, &model_lock, CLOCK_MONOTONIC, &limit);
+    pthread_cond_clockwait(condition, &model_lock, CLOCK_MONOTONIC, &limit);
     counters.blocked_calls--;
 }
 
-void wait_for_change(void) { wait_for_change_until(NEVER); }
+void wait_for_ack(void) { block(&acked, NEVER); }
 
 /* The setting is read again on each change, so a test can end the sleep by lowering it. */
 static void sleep_for(const double *setting, double unit)
 {
     nanoseconds start = clock_now(), end;
     while (clock_now() < (end = start + (nanoseconds)(*setting * unit)))
-        wait_for_change_until(end);
+        block(&changed, end);
 }
 
 void hang_if_port_is(int port)
@@ -148,7 +149,7 @@ int begin_verb(const char *verb, bool is_control, const char *format, ...)
         va_end(arguments);
     }
     while (fault && fault->held)
-        wait_for_change();
+        block(&changed, NEVER);
     if (is_control && settings.control_delay_ms)
         sleep_for(&settings.control_delay_ms, 1e6);
     if (code)

@@ -127,7 +127,7 @@ void ibv_ack_cq_events(struct ibv_cq *ibv, unsigned count)
     cq->unacked_events -= count;
     counters.unacked_cq_events -= count;
     ibv->comp_events_completed += count;
-    announce_change();
+    announce_ack();
 }
 
 static bool watch(int epoll_fd, int fd)
@@ -210,7 +210,7 @@ int ibv_destroy_cq(struct ibv_cq *ibv)
     take_events(cq, cq->unread_events);
     forget_async_events(cq);
     while (cq->unacked_events)
-        wait_for_change();
+        wait_for_ack();
     if (ibv->channel)
         ibv->channel->refcnt--;
     count_context_user(ibv->context, -1);

@@ -149,8 +149,9 @@ static inline void unlock_at_exit(pthread_mutex_t **lock) { pthread_mutex_unlock
 int begin_verb(const char *verb, bool is_control, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 void hang_if_port_is(int port);
-void wait_for_change(void);
-void announce_change(void);
+void announce_change(void); /* of a setting */
+void wait_for_ack(void);
+void announce_ack(void);
 bool wait_until_readable(int fd); /* without the lock; false, with errno, if it must not block */
 _Noreturn void die(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void *allocate(size_t nbytes); /* zeroed; dies if there is no memory */

@@ -2,19 +2,19 @@
 
 import subprocess
 import sys
+import tempfile
 import textwrap
 
 from helpers import PYTHON, ROOT
 
 # The snippet may use `await` at its top level, and finds these names imported.
 _RUNNER = """
-import ast, asyncio, errno, faulthandler, linecache, os, sys
+import ast, asyncio, errno, faulthandler, os, pathlib, sys
 import aiordma, aiordma.messages, aiordma.rpc, model_nic
 
-faulthandler.dump_traceback_later(120, exit=True)
-_source = sys.argv[1]
-linecache.cache["snippet"] = len(_source), None, _source.splitlines(True), "snippet"
-_result = eval(compile(_source, "snippet", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT))
+faulthandler.dump_traceback_later(60, exit=True)
+_source = pathlib.Path(sys.argv[1]).read_text()
+_result = eval(compile(_source, sys.argv[1], "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT))
 if _result is not None:
     asyncio.run(_result)
 """
@@ -36,7 +36,9 @@ def on_model(snippet, personality=None, *, stderr_ok=False, **settings):
     """
     __tracebackhide__ = True
     command = [*PYTHON, "-X", "faulthandler", "-W", "default", "-c", _RUNNER]
-    done = launch(*command, textwrap.dedent(snippet), personality=personality, **settings)
+    with tempfile.NamedTemporaryFile("w", prefix="snippet", suffix=".py") as file:
+        print(textwrap.dedent(snippet), file=file, flush=True)
+        done = launch(*command, file.name, personality=personality, **settings)
     assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout}{done.stderr}"
     assert stderr_ok or not done.stderr, done.stderr
     return done.stdout
