@@ -62,10 +62,11 @@ def _compile(folder: Path, flags: list[str]) -> None:
     check = HERE / f"{CHECK}.c"
     sources = sorted(set(HERE.glob("*.c")) - {check})
     linking = f"-Wl,-soname,{LIBRARY},-Bsymbolic,--version-script={HERE / 'versions.map'}"
-    for arguments in (
-        ["-shared", "-fPIC", "-flto", linking, "-o", folder / LIBRARY, *sources],
+    commands: list[list[str | Path]] = [
+        ["-shared", "-fPIC", "-flto=auto", "-fno-plt", linking, "-o", folder / LIBRARY, *sources],
         ["-o", folder / CHECK, check, folder / LIBRARY],
-    ):
+    ]
+    for arguments in commands:
         try:
             subprocess.run(["cc", *flags, *arguments], check=True)
         except (OSError, subprocess.CalledProcessError):

@@ -108,6 +108,7 @@ struct qp {
     bool signals_all;
     LIST_ENTRY(qp) in_table;
     struct device *path_end; /* where the address vector leads, if anywhere */
+    struct qp *responder;    /* once found; forgotten when either QP fails or is reset */
     struct cm_id *stream;    /* on iWARP, the connection that lives and dies with this QP */
 
     struct receive_queue own_receives, *receives;

@@ -68,12 +68,15 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
     return &qp->ibv;
 }
 
-/* The peer's requests may be waiting for a change of this QP's state. */
-static void retry_peer(struct qp *qp)
+/* This QP's state has changed, which the peer's requests may be waiting for. */
+static void tell_peer(struct qp *qp)
 {
     struct qp *peer = find_qp(qp->attr.dest_qp_num);
-    if (peer && peer->attr.dest_qp_num == qp->ibv.qp_num)
+    qp->responder = NULL;
+    if (peer && peer->attr.dest_qp_num == qp->ibv.qp_num) {
+        peer->responder = NULL;
         retry_requests(peer);
+    }
 }
 
 static void set_error_state(struct qp *qp)
@@ -81,7 +84,7 @@ static void set_error_state(struct qp *qp)
     qp->attr.qp_state = IBV_QPS_ERR;
     if (qp->stream)
         end_stream(qp->stream);
-    retry_peer(qp);
+    tell_peer(qp);
 }
 
 void fail_qp(struct qp *qp)
@@ -140,7 +143,7 @@ static bool is_valid_move(enum ibv_qp_state from, enum ibv_qp_state to, int mask
     if (to == IBV_QPS_ERR || to == IBV_QPS_RESET)
         return !mask;
     if (settings.transport == IWARP)
-        return from <= to;
+        return from <= to && !(mask & (IBV_QP_DEST_QPN | IBV_QP_AV)); /* only rdma_cm connects */
     for (size_t i = 0; i < sizeof moves / sizeof *moves; i++)
         if (moves[i].from == from && moves[i].to == to)
             return (mask & ~moves[i].optional) == moves[i].required;
@@ -213,7 +216,7 @@ int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask)
         reset(qp);
     } else {
         qp->attr.qp_state = state;
-        retry_peer(qp);
+        tell_peer(qp);
     }
     return 0;
 }

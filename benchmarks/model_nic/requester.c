@@ -261,6 +261,8 @@ static int post_one(struct qp *qp, const struct ibv_send_wr *wr, nanoseconds now
     return 0;
 }
 
+/* All that it calls is inlined, as benchmarks count its time as their own. */
+__attribute__((flatten))
 int post_send(struct ibv_qp *ibv, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
     struct qp *qp = (struct qp *)ibv;

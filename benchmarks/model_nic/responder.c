@@ -7,11 +7,13 @@ static struct outcome at_both_ends(enum ibv_wc_status status) { return (struct o
 /* The QP that would acknowledge this one's packets, if there is one. */
 struct qp *responder_of(struct qp *qp)
 {
+    if (qp->responder)
+        return qp->responder;
     struct qp *peer = find_qp(qp->attr.dest_qp_num);
     bool answers = peer && (peer->attr.qp_state == IBV_QPS_RTS || peer->attr.qp_state == IBV_QPS_RTR) &&
                    peer->attr.dest_qp_num == qp->ibv.qp_num && peer->attr.rq_psn == qp->attr.sq_psn &&
                    peer->device == qp->path_end && peer->path_end == qp->device;
-    return answers ? peer : NULL;
+    return qp->responder = answers ? peer : NULL;
 }
 
 static bool may_use(struct ibv_pd *pd, const struct ibv_sge *parts, int count, unsigned access)
