@@ -214,7 +214,8 @@ int rdma_accept(struct rdma_cm_id *rdma, struct rdma_conn_param *param)
         return accept_stream(id, param);
     id->state = REPLY_SENT;
     id->peer->state = REPLY_RECEIVED;
-    add_parameters(raise_cm_event(id->peer, RDMA_CM_EVENT_CONNECT_RESPONSE, 0), id->peer, param, REPLY_DATA);
+    struct cm_event *event = raise_cm_event(id->peer, RDMA_CM_EVENT_CONNECT_RESPONSE, 0);
+    add_parameters(event, id->peer, param, REPLY_DATA);
     return 0;
 }
 

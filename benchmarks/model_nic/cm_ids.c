@@ -21,12 +21,18 @@ static const void *host_of(const struct sockaddr *address)
     return &((const struct sockaddr_in *)address)->sin_addr;
 }
 
-#define HOST_TEXT(address) \
-    (inet_ntop((address)->sa_family, host_of(address), (char[INET6_ADDRSTRLEN]){0}, INET6_ADDRSTRLEN) ?: "none")
+/* For the log. */
+static const char *host_text(const struct sockaddr *address, char text[INET6_ADDRSTRLEN])
+{
+    bool is_ip = address && inet_ntop(address->sa_family, host_of(address), text, INET6_ADDRSTRLEN);
+    return is_ip ? text : "none";
+}
+#define HOST_TEXT(address) host_text(address, (char[INET6_ADDRSTRLEN]){0})
 
 static void copy_address(struct sockaddr_storage *to, const struct sockaddr *from)
 {
-    memcpy(to, from, from->sa_family == AF_INET6 ? sizeof(struct sockaddr_in6) : sizeof(struct sockaddr_in));
+    bool is_ipv6 = from->sa_family == AF_INET6;
+    memcpy(to, from, is_ipv6 ? sizeof(struct sockaddr_in6) : sizeof(struct sockaddr_in));
 }
 
 static struct device *device_with(const struct sockaddr *address)
@@ -56,11 +62,20 @@ int set_device(struct cm_id *id, struct device *device)
 
 /* Ports */
 
-static struct cm_id *owner_of_port(int port, struct device *device)
+static bool takes(const struct cm_id *id, sa_family_t family)
+{
+    sa_family_t own = id->rdma.route.addr.src_addr.sa_family ?: AF_INET;
+    return own == family || (own == AF_INET6 && !id->one_family);
+}
+
+/* The id that `newcomer` would clash with, or as a client would reach. */
+static struct cm_id *owner_of_port(int port, struct device *device, const struct cm_id *newcomer)
 {
     struct cm_id *id;
     LIST_FOREACH(id, &ids_on_port[port], on_port)
-        if (!device || !id->device || id->device == device)
+        if ((!device || !id->device || id->device == device) &&
+            ((takes(id, AF_INET) && takes(newcomer, AF_INET)) ||
+             (takes(id, AF_INET6) && takes(newcomer, AF_INET6))))
             break;
     return id;
 }
@@ -68,13 +83,13 @@ static struct cm_id *owner_of_port(int port, struct device *device)
 static int take_port(struct cm_id *id, int port, struct device *device)
 {
     static int last = PORTS - 1;
-    if (port && owner_of_port(port, device))
+    if (port && owner_of_port(port, device, id))
         return EADDRINUSE;
     for (int tries = PORTS - FIRST_FREE_PORT; !port; tries--) {
         if (!tries)
             return EADDRNOTAVAIL;
         last = last == PORTS - 1 ? FIRST_FREE_PORT : last + 1;
-        port = owner_of_port(last, device) ? 0 : last;
+        port = owner_of_port(last, device, id) ? 0 : last;
     }
     if (device && set_device(id, device))
         return errno;
@@ -102,10 +117,9 @@ static int bind_id(struct cm_id *id, const struct sockaddr *address)
 
 struct cm_id *listener_for(struct cm_id *client)
 {
-    struct cm_id *id = owner_of_port(port_of(&client->rdma.route.addr.dst_addr), client->far_device);
-    if (!id || id->state != LISTENING)
-        return NULL;
-    return id->one_family && id->rdma.route.addr.src_addr.sa_family != AF_INET ? NULL : id;
+    int port = port_of(&client->rdma.route.addr.dst_addr);
+    struct cm_id *id = owner_of_port(port, client->far_device, client);
+    return id && id->state == LISTENING ? id : NULL;
 }
 
 void hang_if_asked(struct cm_id *id)
@@ -141,8 +155,8 @@ int rdma_resolve_addr(struct rdma_cm_id *rdma, struct sockaddr *source, struct s
 {
     struct cm_id *id = (struct cm_id *)rdma;
     LOCKED;
-    if (CONTROL("id=%u source=%s host=%s port=%d", id->number, source ? HOST_TEXT(source) : "none",
-                HOST_TEXT(peer), port_of(peer)))
+    if (CONTROL("id=%u source=%s host=%s port=%d", id->number, HOST_TEXT(source), HOST_TEXT(peer),
+                port_of(peer)))
         return -1;
     int code = source ? bind_id(id, source) : id->state > BOUND ? EINVAL : 0;
     if (code)
@@ -150,7 +164,8 @@ int rdma_resolve_addr(struct rdma_cm_id *rdma, struct sockaddr *source, struct s
     copy_address(&rdma->route.addr.dst_storage, peer);
     if (!(id->far_device = device_with(peer)))
         return raise_cm_event(id, RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH), 0;
-    code = id->owns_port ? set_device(id, id->device ?: id->far_device) : take_port(id, 0, id->far_device);
+    code = id->owns_port ? set_device(id, id->device ?: id->far_device)
+                         : take_port(id, 0, id->far_device);
     if (code)
         return minus_one(code);
     id->state = ADDRESSED;

@@ -30,8 +30,11 @@ static uint32_t new_key(struct ibv_pd *pd, void *addr, size_t nbytes, unsigned a
     if (index) {
         first_free = keys[index].next_free;
     } else {
-        if (key_count >= key_room && !(keys = reallocarray(keys, key_room = 2 * key_count, sizeof *keys)))
-            die("out of memory");
+        if (key_count >= key_room) {
+            key_room = 2 * key_count;
+            if (!(keys = reallocarray(keys, key_room, sizeof *keys)))
+                die("out of memory");
+        }
         keys[index = key_count++].key = 0;
     }
     uint32_t key = index << 8 | (uint8_t)(keys[index].key + 1);

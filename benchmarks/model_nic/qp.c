@@ -118,7 +118,8 @@ void join_stream(struct qp *qp, struct qp *peer, struct cm_id *stream)
     qp->path_end = peer->device;
     qp->attr.dest_qp_num = peer->ibv.qp_num;
     qp->attr.qp_state = IBV_QPS_RTS;
-    qp->attr.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+    qp->attr.qp_access_flags =
+        IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
     qp->attr.sq_psn = qp->attr.rq_psn = 0;
 }
 

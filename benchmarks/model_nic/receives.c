@@ -108,7 +108,8 @@ struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *init
         return NULL;
     if (counters.srqs >= settings.max_srq)
         return no_object(settings.max_srq ? ENOMEM : EOPNOTSUPP);
-    if (!init->attr.max_wr || init->attr.max_wr > MAX_QUEUE_DEPTH || init->attr.max_sge > settings.max_sge)
+    if (!init->attr.max_wr || init->attr.max_wr > MAX_QUEUE_DEPTH ||
+        init->attr.max_sge > settings.max_sge)
         return no_object(EINVAL);
     struct srq *srq = allocate(sizeof *srq);
     srq->ibv = (struct ibv_srq){.context = pd->context, .srq_context = init->srq_context, .pd = pd};

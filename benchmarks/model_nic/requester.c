@@ -226,7 +226,8 @@ static struct ibv_sge *stale_entry(struct qp *qp, const struct ibv_send_wr *wr)
 static int post_one(struct qp *qp, const struct ibv_send_wr *wr, nanoseconds now)
 {
     const struct ibv_qp_cap *cap = &qp->attr.cap;
-    if (qp->attr.qp_state < IBV_QPS_RTS || (uint32_t)wr->num_sge > cap->max_send_sge || !is_supported(wr))
+    if (qp->attr.qp_state < IBV_QPS_RTS || (uint32_t)wr->num_sge > cap->max_send_sge ||
+        !is_supported(wr))
         return EINVAL;
     if (qp->sends_posted - qp->sends_polled == cap->max_send_wr)
         return ENOMEM;

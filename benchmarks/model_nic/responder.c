@@ -70,7 +70,8 @@ static struct outcome no_receive(void)
                                        : at_requester(IBV_WC_RNR_RETRY_EXC_ERR);
 }
 
-static void deliver(struct qp *to, const struct ibv_send_wr *wr, enum ibv_wc_opcode opcode, uint64_t nbytes)
+static void deliver(struct qp *to, const struct ibv_send_wr *wr, enum ibv_wc_opcode opcode,
+                    uint64_t nbytes)
 {
     struct ibv_wc *wc = complete_receive(to, IBV_WC_SUCCESS);
     wc->opcode = opcode;
@@ -94,7 +95,8 @@ static struct outcome do_send(struct qp *to, const struct ibv_send_wr *wr, uint6
         complete_receive(to, IBV_WC_LOC_LEN_ERR);
         return at_both_ends(IBV_WC_REM_INV_REQ_ERR);
     }
-    if (nbytes && !may_use(to->receives->pd, receive->sg_list, receive->num_sge, IBV_ACCESS_LOCAL_WRITE)) {
+    if (nbytes &&
+        !may_use(to->receives->pd, receive->sg_list, receive->num_sge, IBV_ACCESS_LOCAL_WRITE)) {
         complete_receive(to, IBV_WC_LOC_PROT_ERR);
         return at_both_ends(IBV_WC_REM_OP_ERR);
     }

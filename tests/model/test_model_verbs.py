@@ -40,6 +40,7 @@ def case(tmp_path_factory):
         "retries_run_out_and_wake_a_sleeper",
         "a_slot_is_free_once_polled",
         "an_srq_has_a_limit_and_is_not_flushed",
+        "ip_versions_share_a_port_only_when_asked",
         "destroying_an_id_drops_events_and_waits_for_acks",
         "destroying_a_listener_rejects_unseen_requests",
         "destroying_a_cq_waits_for_acks",

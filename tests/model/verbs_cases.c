@@ -93,7 +93,8 @@ static struct rdma_conn_param parameters(struct end *end)
 static void find_route(void)
 {
     struct sockaddr_in address = {AF_INET, 0, {inet_addr("127.47.0.1")}};
-    CHECK((client.events = rdma_create_event_channel()) && (server.events = rdma_create_event_channel()));
+    CHECK(client.events = rdma_create_event_channel());
+    CHECK(server.events = rdma_create_event_channel());
     CHECK(!rdma_create_id(server.events, &listener, NULL, RDMA_PS_TCP));
     CHECK(!rdma_bind_addr(listener, (void *)&address) && !rdma_listen(listener, 1));
     CHECK(!rdma_create_id(client.events, &client.id, NULL, RDMA_PS_TCP));
@@ -248,6 +249,19 @@ void an_srq_has_a_limit_and_is_not_flushed(void)
     CHECK(ibv_destroy_srq(srq) == EBUSY && !ibv_destroy_qp(server.qp) && !ibv_destroy_srq(srq));
 }
 
+void ip_versions_share_a_port_only_when_asked(void)
+{
+    struct rdma_cm_id *id;
+    find_route();
+    struct sockaddr_in6 any = {AF_INET6, listener->route.addr.src_sin.sin_port};
+    CHECK(!rdma_create_id(server.events, &id, NULL, RDMA_PS_TCP));
+    CHECK(rdma_bind_addr(id, (void *)&any) && errno == EADDRINUSE);
+    CHECK(!rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &(int){1}, sizeof(int)));
+    CHECK(!rdma_bind_addr(id, (void *)&any) && !rdma_listen(id, 1));
+    CHECK(!rdma_connect(client.id, &(struct rdma_conn_param){0}));
+    CHECK(next_event(&server, RDMA_CM_EVENT_CONNECT_REQUEST).listen_id == listener);
+}
+
 /* These print what happened, which depends on the personality. */
 
 void empty_requests(void)
@@ -309,8 +323,12 @@ void probes(void)
 
 static void *destroy_id(void *id) { return (void *)(intptr_t)rdma_destroy_id(id); }
 static void *disconnect(void *id) { return (void *)(intptr_t)rdma_disconnect(id); }
-static void *connect_id(void *id) { return (void *)(intptr_t)rdma_connect(id, &(struct rdma_conn_param){0}); }
 static void *destroy_cq(void *cq) { return (void *)(intptr_t)ibv_destroy_cq(cq); }
+
+static void *connect_id(void *id)
+{
+    return (void *)(intptr_t)rdma_connect(id, &(struct rdma_conn_param){0});
+}
 
 static pthread_t start_until_blocked(void *(*call)(void *), void *argument)
 {
