@@ -10,7 +10,7 @@ from setuptools import Extension, setup
 SOURCES = [
     "aiordma/_engine/engine.pyx",
     "aiordma/_drivers/verbs/binding.pyx",
-    "aiordma/_drivers/ports.pyx",
+    "aiordma/_drivers/hot_path.pyx",
     "aiordma/_loops/_asyncio.py",
     "aiordma/messages/_exchange.py",
     "aiordma/messages/_protocol.py",

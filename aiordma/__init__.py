@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 try:
-    from ._drivers import ports as _ports  # noqa: F401
+    from ._drivers import hot_path as _hot_path  # noqa: F401
 except ImportError as error:
     raise ImportError(
         f"aiordma's extension is not built in {__path__[0]}. If that is a checkout, it hides the "
@@ -21,7 +21,7 @@ from ._core.listen import ConnectRequest, Listener, listen
 from ._core.options import QPOptions
 from ._core.qp import QP, QPStats
 from ._core.region import Region
-from ._drivers.interface import Access, Endpoint, Gid, GidType, PortInfo
+from ._drivers.interface import Access, Capabilities, Endpoint, Gid, GidType, PortInfo
 from ._engine import Completion, Message, Pages, Pending, RegionSlice, RemoteRegion
 from ._engine.engine import _unpickle_remote_region  # noqa: F401
 from ._errors import (
@@ -33,6 +33,7 @@ from ._errors import (
     QueueFullError,
     RdmaError,
     Status,
+    UnsupportedError,
 )
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "QP",
     "Access",
     "CQStats",
+    "Capabilities",
     "ClosedError",
     "Completion",
     "CompletionError",
@@ -66,6 +68,7 @@ __all__ = [
     "RegionSlice",
     "RemoteRegion",
     "Status",
+    "UnsupportedError",
     "connect",
     "list_devices",
     "listen",
@@ -80,7 +83,8 @@ if TYPE_CHECKING:
     from . import testing as testing
 else:
     # Pickles and tracebacks name the public path, which will not move.
-    for _name in ("QPAddress", "Endpoint", "Status", *(n for n in __all__ if n.endswith("Error"))):
+    _ERRORS = [name for name in __all__ if name.endswith("Error")]
+    for _name in ("Capabilities", "Endpoint", "QPAddress", "Status", *_ERRORS):
         globals()[_name].__module__ = __name__
 
     def __getattr__(name: str) -> ModuleType:

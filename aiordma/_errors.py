@@ -65,6 +65,10 @@ class ConnectError(RdmaError, ConnectionError):
         self.private_data = private_data
 
 
+class UnsupportedError(RdmaError):
+    """The device cannot do that; see its `capabilities`. Nothing was posted, and the QP is well."""
+
+
 class QueueFullError(RdmaError):
     """`post_send` or `post_recv` found no free slot. Nothing was posted, and the QP is well."""
 

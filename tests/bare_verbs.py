@@ -35,7 +35,7 @@ class BareEnd:
             remote_lid=self.nic.manual_lid(1),
             remote_gid=self.nic.query_gids(1)[0].raw,
         )
-        self.qp.connect(route, Settings().transport(self.nic.limits, 4096))
+        self.qp.connect(route, Settings().transport(self.nic.capabilities, 4096))
 
     def post(self, opcode, peer=None, signaled=True):
         target = (peer.mr.addr, peer.mr.rkey, 0, 0) if peer else (0, 0, 0, 0)

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Protocol
 
-from .._drivers.interface import AsyncEvent, Channel, Context, Driver
+from .._drivers.interface import AsyncEvent, CompChannel, Context, Driver
 from .._engine import CompletionChannel, CompletionQueue, QueuePair
 from .._errors import CompletionError, ConnectionLostError, RdmaError, Status
 from .diagnosis import explained, tearing_down
@@ -30,7 +30,7 @@ class User(Protocol):
 class Adapter:
     """Open for as long as it has users."""
 
-    def __init__(self, runtime: Runtime, driver: Driver, context: Context, channel: Channel):
+    def __init__(self, runtime: Runtime, driver: Driver, context: Context, channel: CompChannel):
         self.runtime = runtime
         self.driver = driver
         self.context = context

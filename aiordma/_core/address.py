@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ipaddress import IPv6Address
 from typing import ClassVar, Self
 
-from .._drivers.interface import Gid, GidType
+from .._drivers.interface import Gid, best_first
 from .._engine import plain_view
 from .._errors import RdmaError
 from .options import whole_number
@@ -64,13 +64,6 @@ class QPAddress:
 
 def is_ipv4(gid: bytes) -> bool:
     return IPv6Address(gid).ipv4_mapped is not None
-
-
-def best_first(gids: list[Gid]) -> list[Gid]:
-    """RoCE v2 before v1, routable before link-local, IPv4 before IPv6."""
-    return sorted(
-        gids, key=lambda gid: (gid.type is GidType.ROCE_V1, gid.ip.is_link_local, gid.ip.version)
-    )
 
 
 def choose_gid(gids: list[Gid], index: int | None, where: str) -> Gid:

@@ -15,7 +15,7 @@ from .._drivers.interface import (
     CmId,
     Driver,
     Endpoint,
-    Transport,
+    PathParams,
 )
 from .._drivers.interface import CmEventType as Event
 from .._engine import plain_view
@@ -202,15 +202,15 @@ class Connection:
         self.qp = qp
         return qp
 
-    def transport(self, qp: QP, agreed: CmEvent | None = None, mtu: int = MTUS[-1]) -> Transport:
+    def transport(self, qp: QP, agreed: CmEvent | None = None, mtu: int = MTUS[-1]) -> PathParams:
         """What we propose; or, given the peer's event, what both sides can do."""
         context = qp.device._context
-        ours = qp._settings.transport(context.limits, context.query_port(self.id.port).mtu)
+        ours = qp._settings.transport(context.capabilities, context.query_port(self.id.port).mtu)
         if agreed is None:
             return ours
         return replace(
             ours,
-            mtu=min(ours.mtu, self.id.path_mtu(), mtu),
+            mtu=min(ours.mtu, self.id.path_mtu() or mtu, mtu),
             reads_out=min(ours.reads_out, agreed.reads_out),
             reads_in=min(ours.reads_in, agreed.reads_in),
         )

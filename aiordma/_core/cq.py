@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from .._drivers.ports import CqPort
+from .._drivers.hot_path import DriverCq
 from .._engine import CompletionQueue
 from .._errors import ClosedError, RdmaError
 from .diagnosis import tearing_down
@@ -33,7 +33,7 @@ class CQ(CompletionQueue, Resource):
         events_acked: Events acknowledged. The CQ is destroyed only when the two are equal.
     """
 
-    def __init__(self, device: "Device", port: CqPort, size: int) -> None:
+    def __init__(self, device: "Device", port: DriverCq, size: int) -> None:
         CompletionQueue.__init__(self, device._adapter.completions, port)
         Resource.__init__(self, device._runtime)
         self.device = device

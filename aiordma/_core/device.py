@@ -31,6 +31,7 @@ class Device(Resource):
 
     Attributes:
         name: The NIC's name, or `soft`.
+        capabilities: What it can do.
         port: The port that `create_qp` uses.
         gid_index: The GID that `create_qp` uses; None to choose a routable one.
     """
@@ -38,6 +39,7 @@ class Device(Resource):
     def __init__(self, adapter: Adapter, pd: Pd, port: int, gid_index: int | None = None) -> None:
         super().__init__(adapter.runtime)
         self.name = adapter.context.name
+        self.capabilities = adapter.context.capabilities
         self.port = port
         self.gid_index = gid_index
         self._adapter = adapter
@@ -125,7 +127,7 @@ class Device(Resource):
             raise type(self._cause)(*self._cause.args)
 
     def _create_cq(self, size: int) -> CQ:
-        size = whole_number("a CQ's size", size, 1, self._context.limits.cq_size)
+        size = whole_number("a CQ's size", size, 1, self._context.capabilities.cq_size)
         with explained(f"creating a CQ of {size} entries", self._context):
             return CQ(self, self._context.create_cq(size, self._adapter.channel), size)
 
@@ -193,9 +195,9 @@ async def open_device(
             device = Device._open(runtime, driver, candidate, 0)
             undo.callback(device.abort)
             context = device._context
-            if nic and port and port > context.limits.ports:
-                raise ValueError(f"{nic} has no port {port}; it has {context.limits.ports}")
-            for number in range(1, context.limits.ports + 1):
+            if nic and port and port > context.capabilities.ports:
+                raise ValueError(f"{nic} has no port {port}; it has {context.capabilities.ports}")
+            for number in range(1, context.capabilities.ports + 1):
                 if port in (None, number) and context.query_port(number).active:
                     if gid_index is not None:
                         choose_gid(context.query_gids(number), gid_index, candidate)

@@ -1,10 +1,10 @@
 """From what people type to addresses that rdma_cm can use."""
 
+import errno
 from ipaddress import ip_address
 
-from .._drivers.interface import Driver, GidType, IPAddress
+from .._drivers.interface import Driver, IPAddress
 from .._errors import RdmaError
-from .address import best_first
 from .inventory import describe_nic, nics_to_try
 from .runtime import Runtime
 
@@ -32,20 +32,25 @@ async def resolve(runtime: Runtime, host: str, kind: type[RdmaError]) -> list[IP
 
 
 def port_addresses(driver: Driver, nic: str | None) -> list[IPAddress]:
-    """The routable addresses of the active RoCE ports."""
+    """The routable addresses of the active ports."""
     return [
-        gid.ip
+        address
         for name in nics_to_try(driver, nic)
         for info in [describe_nic(driver, name)]
         for port in info.ports
-        for gid in best_first(info.gids[port.number])
-        if port.active and gid.type is not GidType.IB and not gid.ip.is_link_local
+        if port.active
+        for address in info.addresses[port.number]
     ]
 
 
 def on_rdma_port(driver: Driver, nic: str | None, loopback: IPAddress) -> IPAddress:
-    """RoCE has no route through `lo`, so `localhost` means an address of a local RDMA port."""
+    """The address of a local RDMA port for which `localhost` stands.
+
+    rdma_cm has no route to a loopback address, and a listener bound to one is open to the fabric.
+    """
     if driver.routes_loopback:
         return loopback
     candidates = port_addresses(driver, nic)
-    return min(candidates, key=lambda ip: ip.version != loopback.version, default=loopback)
+    if not candidates:
+        raise OSError(errno.EADDRNOTAVAIL, "no active RDMA port has an IP address")
+    return min(candidates, key=lambda ip: (ip != loopback, ip.version != loopback.version))

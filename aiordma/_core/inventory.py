@@ -1,9 +1,9 @@
 """What devices the host has."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .._drivers import host_has_rdma, soft_driver, verbs_driver
-from .._drivers.interface import Driver, Gid, PortInfo
+from .._drivers.interface import Capabilities, Driver, Gid, IPAddress, PortInfo
 from .._errors import RdmaError
 from .diagnosis import explained
 
@@ -17,24 +17,31 @@ class DeviceInfo:
         soft: Whether this is aiordma's own soft device, which is not RDMA.
         ports: The state of each port.
         gids: Each port's GID table, by port number.
+        addresses: The IP addresses by which each port is reached, best first.
+        capabilities: What it can do.
     """
 
     name: str
     soft: bool
     ports: tuple[PortInfo, ...]
     gids: dict[int, list[Gid]]
+    # Pickles of the first release lack these two, and must still print and compare.
+    addresses: dict[int, list[IPAddress]] = field(default_factory=dict, repr=False, compare=False)
+    capabilities: Capabilities = field(default=None, repr=False, compare=False)  # type: ignore[assignment]
 
 
 def describe_nic(driver: Driver, name: str) -> DeviceInfo:
     with explained(f"querying {name}"):
         context = driver.open(name, None)
         try:
-            numbers = range(1, context.limits.ports + 1)
+            numbers = range(1, context.capabilities.ports + 1)
             return DeviceInfo(
                 name=name,
                 soft=driver is not verbs_driver,
                 ports=tuple(context.query_port(number) for number in numbers),
                 gids={number: context.query_gids(number) for number in numbers},
+                addresses={number: context.query_addresses(number) for number in numbers},
+                capabilities=context.capabilities,
             )
         finally:
             context.destroy()

@@ -229,7 +229,7 @@ class Listener(Resource):
         qp = connection.make_qp(self._device, self._settings)  # posts its receives first
         qp._origin = None
         transport = connection.transport(qp, event)
-        if transport.mtu < event.id.path_mtu():
+        if transport.mtu < (event.id.path_mtu() or 0):
             reply = with_mtu_note(reply, transport.mtu)
         event.id.attach(qp._port, transport)
         event.id.accept(qp._port, transport, reply)

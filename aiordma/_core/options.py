@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import Any, TypedDict
 
-from .._drivers.interface import RNR_DELAYS, Limits, Transport
+from .._drivers.interface import RNR_DELAYS, Capabilities, PathParams
 from .cq import CQ
 
 MAX_DEPTH = 1 << 16
@@ -150,15 +150,15 @@ class Settings:
         if not isinstance(self.cq, CQ | None):
             raise TypeError(f"cq must be a CQ, not {type(self.cq).__name__}")
 
-    def transport(self, limits: Limits, mtu: int) -> Transport:
-        return Transport(
+    def transport(self, capabilities: Capabilities, mtu: int) -> PathParams:
+        return PathParams(
             mtu=mtu,
             ack_timeout=math.ceil(math.log2(max(self.ack_timeout / 4.096e-6, 2))),
             retries=self.retries,
             rnr_delay=1 + bisect.bisect_left(RNR_DELAYS, self.rnr_delay),
             rnr_retries=self.rnr_retries,
-            reads_out=min(self.outstanding_reads, limits.reads_out),
-            reads_in=min(self.outstanding_reads, limits.reads_in),
+            reads_out=min(self.outstanding_reads, capabilities.reads_out),
+            reads_in=min(self.outstanding_reads, capabilities.reads_in),
             traffic_class=self.traffic_class,
             service_level=self.service_level,
         )

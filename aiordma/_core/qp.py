@@ -8,8 +8,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from .._drivers.hot_path import DriverQp
 from .._drivers.interface import Capacity, Endpoint, Route
-from .._drivers.ports import QpPort
 from .._engine import QueuePair
 from .._errors import ClosedError, ConnectError, RdmaError
 from .address import QPAddress, choose_gid, is_ipv4
@@ -73,7 +73,7 @@ class QP(QueuePair, Resource):
     def __init__(
         self,
         device: "Device",
-        port: QpPort,
+        port: DriverQp,
         settings: Settings,
         *,
         send_cq: CQ,
@@ -118,7 +118,7 @@ class QP(QueuePair, Resource):
                 send_depth=settings.send_depth, recv_depth=settings.recv_depth
             ),
             max_message=max_message,
-            has_atomics=device._context.limits.atomics,
+            has_atomics=device._context.capabilities.atomics,
             staging=pool[:staging],
             ring=None if settings.recv_size is None else pool[staging : staging + ring],
             busy_poll=settings.busy_poll,
@@ -128,7 +128,7 @@ class QP(QueuePair, Resource):
     @classmethod
     def _create(cls, device: "Device", settings: Settings, port_number: int) -> "QP":
         device._check_open()
-        limits = device._context.limits
+        limits = device._context.capabilities
         if max(settings.send_depth, settings.recv_depth) > limits.queue_depth:
             raise ValueError(f"{device.name} allows queue depths up to {limits.queue_depth}")
         entries = settings.send_depth + settings.recv_depth
@@ -182,7 +182,9 @@ class QP(QueuePair, Resource):
         context = self.device._context
         mtu = min(self.address.mtu, address.mtu)
         with explained("connecting the QP", kind=ConnectError):
-            self._port.connect(self._route(address), self._settings.transport(context.limits, mtu))
+            self._port.connect(
+                self._route(address), self._settings.transport(context.capabilities, mtu)
+            )
         self.mtu = mtu
         self._connected = True
 
@@ -233,7 +235,7 @@ class QP(QueuePair, Resource):
 
     # The engine calls these.
 
-    def _destroy_port(self, port: QpPort) -> None:
+    def _destroy_port(self, port: DriverQp) -> None:
         del self.device._adapter.qps[port.handle]
         with tearing_down("a QP"):
             port.destroy()
@@ -251,12 +253,12 @@ class QP(QueuePair, Resource):
         return await pin(self.device, buffer, writable)
 
 
-def _create_port(device: "Device", cq: CQ, settings: Settings, port_number: int) -> QpPort:
+def _create_port(device: "Device", cq: CQ, settings: Settings, port_number: int) -> DriverQp:
     """No query tells how much inline data a NIC takes, so ask for less until it agrees."""
-    sges = min(device._context.limits.sges, 4)
+    sges = min(device._context.capabilities.sges, 4)
     recv_sges = sges if settings.recv_size is None else 1
 
-    def create(sges: int, inline: int) -> QpPort:
+    def create(sges: int, inline: int) -> DriverQp:
         capacity = Capacity(
             settings.send_depth, settings.recv_depth, sges, min(sges, recv_sges), inline
         )

@@ -7,8 +7,15 @@ import os
 from .interface import Driver
 from .verbs import driver as verbs_driver
 from .verbs import host_has_rdma
+from .verbs.host import may_exceed_locked_memory_limit
 
-__all__ = ["host_has_rdma", "select_driver", "soft_driver", "verbs_driver"]
+__all__ = [
+    "host_has_rdma",
+    "may_exceed_locked_memory_limit",
+    "select_driver",
+    "soft_driver",
+    "verbs_driver",
+]
 
 logger = logging.getLogger("aiordma")
 

@@ -24,7 +24,8 @@ enum {
     IBV_QP_RETRY_CNT = 1 << 10, IBV_QP_RNR_RETRY = 1 << 11, IBV_QP_RQ_PSN = 1 << 12,
     IBV_QP_MAX_QP_RD_ATOMIC = 1 << 13, IBV_QP_MIN_RNR_TIMER = 1 << 15, IBV_QP_SQ_PSN = 1 << 16,
     IBV_QP_MAX_DEST_RD_ATOMIC = 1 << 17, IBV_QP_CAP = 1 << 19, IBV_QP_DEST_QPN = 1 << 20,
-    IBV_PORT_ACTIVE = 4, IBV_LINK_LAYER_ETHERNET = 2,
+    IBV_PORT_ACTIVE = 4, IBV_LINK_LAYER_ETHERNET = 2, IBV_QPF_GRH_REQUIRED = 1,
+    IBV_TRANSPORT_IWARP = 1, IBV_FORK_UNNEEDED = 2,
     RDMA_PS_TCP = 0x106, RDMA_OPTION_ID = 0, RDMA_OPTION_ID_TOS = 0, RDMA_OPTION_ID_AFONLY = 2,
     RDMA_CM_EVENT_CONNECT_REQUEST = 4, RDMA_CM_EVENT_DEVICE_REMOVAL = 11
 };
@@ -33,19 +34,22 @@ union ibv_gid { uint8_t raw[16]; uint64_t alignment_[2]; };
 
 struct ibv_gid_entry { union ibv_gid gid; uint32_t gid_index, port_num, gid_type, ndev_ifindex; };
 
-struct ibv_device { void *ops_[2]; int kinds_[2]; char name[64], dev_name[64]; char paths_[512]; };
+struct ibv_device {
+    void *ops_[2]; int node_; int transport_type; char name[64], dev_name[64]; char paths_[512];
+};
 
 struct ibv_device_attr {
-    uint64_t identity_[12]; uint32_t vendor_[4];
+    uint64_t identity_[12]; uint32_t vendor_id; uint32_t part_[3];
     int max_qp_wr; int flags_; int max_sge, max_sge_rd; int cqs_; int max_cqe; int mrs_pds_[2];
     int max_qp_rd_atom; int reads_[2]; int max_qp_init_rd_atom; int ee_; int atomic_cap;
-    int counts_[14]; uint8_t pkeys_delay_[3]; uint8_t phys_port_cnt;
+    int counts_[8]; int max_ah; int fmrs_[2]; int max_srq; int srq_[2];
+    uint8_t pkeys_delay_[3]; uint8_t phys_port_cnt;
 };
 
 struct ibv_port_attr {
     int state; int max_mtu_; int active_mtu, gid_tbl_len; uint32_t flags_; uint32_t max_msg_sz;
-    uint16_t counters_[5]; uint16_t lid; uint8_t link_[10]; uint8_t link_layer;
-    uint8_t grown_since_[17]; /* newer releases append fields */
+    uint16_t counters_[5]; uint16_t lid; uint8_t link_[10]; uint8_t link_layer, flags;
+    uint8_t grown_since_[16]; /* newer releases append fields */
 };
 
 struct ibv_sge { uint64_t addr; uint32_t length, lkey; };

@@ -49,6 +49,9 @@ cdef extern from "abi.h" nogil:
         IBV_QP_DEST_QPN
         IBV_PORT_ACTIVE
         IBV_LINK_LAYER_ETHERNET
+        IBV_QPF_GRH_REQUIRED
+        IBV_TRANSPORT_IWARP
+        IBV_FORK_UNNEEDED
         RDMA_PS_TCP
         RDMA_OPTION_ID
         RDMA_OPTION_ID_TOS
@@ -67,10 +70,12 @@ cdef extern from "abi.h" nogil:
         uint32_t ndev_ifindex
 
     struct ibv_device:
+        int transport_type
         char name[64]
         char dev_name[64]
 
     struct ibv_device_attr:
+        uint32_t vendor_id
         int max_qp_wr
         int max_sge
         int max_sge_rd
@@ -78,6 +83,8 @@ cdef extern from "abi.h" nogil:
         int max_qp_rd_atom
         int max_qp_init_rd_atom
         int atomic_cap
+        int max_ah
+        int max_srq
         uint8_t phys_port_cnt
 
     struct ibv_port_attr:
@@ -87,6 +94,7 @@ cdef extern from "abi.h" nogil:
         uint32_t max_msg_sz
         uint16_t lid
         uint8_t link_layer
+        uint8_t flags
 
     struct ibv_sge:
         uint64_t addr

@@ -1,28 +1,34 @@
-"""What a driver provides: the verbs that aiordma uses, and rdma_cm. The hot path is in `ports`.
+"""What a driver provides: the verbs that aiordma uses, and rdma_cm. See also `hot_path`.
 
-A failing call raises `OSError` with the errno that the real verb would give. No call blocks,
-except `Pd.register` and `Mr.destroy`, which may run on any thread.
+A failing call raises `OSError` with the errno that the real verb would give. If `Driver.blocks`,
+each call that creates, changes or destroys something may take long, and may be made from any
+thread. Otherwise only `Pd.register` and `Mr.destroy` may.
 """
 
 import enum
 import ipaddress
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
 from .._loops import Cancellable, Loop
-from .ports import CqPort, QpPort
+from .hot_path import DriverCq, DriverQp
 
 IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 class Access(enum.IntFlag):
-    """Who may touch a region. Writable memory always gets `LOCAL_WRITE`."""
+    """Who may touch a region. Writable memory always gets `LOCAL_WRITE`.
+
+    `RELAXED_ORDERING` lets the NIC's writes to it land out of order, which is much faster on many
+    hosts. A completion still means that all its data is there; the arrival of a last byte does not.
+    """
 
     LOCAL_WRITE = 1
     REMOTE_WRITE = 2
     REMOTE_READ = 4
     REMOTE_ATOMIC = 8
+    RELAXED_ORDERING = 1 << 20
 
 
 class GidType(enum.IntEnum):
@@ -48,6 +54,13 @@ class Gid:
         return address.ipv4_mapped or address
 
 
+def best_first(gids: list[Gid]) -> list[Gid]:
+    """RoCE v2 before v1, routable before link-local, IPv4 before IPv6."""
+    return sorted(
+        gids, key=lambda gid: (gid.type is GidType.ROCE_V1, gid.ip.is_link_local, gid.ip.version)
+    )
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class PortInfo:
     """The state of a port. `mtu` and `max_message` are in bytes."""
@@ -61,14 +74,57 @@ class PortInfo:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Limits:
+class Capabilities:
+    """What a device can do. Asking for what it lacks raises `UnsupportedError`.
+
+    Attributes:
+        transport: `infiniband`, `roce` or `iwarp`.
+        immediates: Whether both sends and writes take `imm=`.
+        send_immediates: Whether sends do.
+        write_immediates: Whether writes do.
+        atomics: Whether it has `fetch_add` and `compare_swap`.
+        rnr_retries: Whether a send waits for the peer to post a receive. If not, a send that finds
+            none ends the connection.
+        connects_by_hand: Whether it has `QP.address` and `QP.connect`.
+        reads_need_remote_write: Whether the memory that a read fills needs `REMOTE_WRITE`. A region
+            without it is then registered again for each read.
+        datagrams: Whether the NIC has unreliable datagram QPs.
+        shared_receive_queues: Whether the NIC has those.
+        dmabuf: Whether the NIC can register a dma-buf.
+        ports: How many ports it has.
+        queue_depth: The largest `send_depth` and `recv_depth`.
+        cq_size: The most entries of a CQ.
+        sges: The most parts of one request.
+        read_sges: The most parts of one read request.
+        reads_out: The most reads and atomics that a QP may have in flight.
+        reads_in: The most that it serves at once.
+    """
+
+    transport: Literal["infiniband", "roce", "iwarp"]
+    immediates: bool = field(init=False)
+    send_immediates: bool
+    write_immediates: bool
+    atomics: bool
+    rnr_retries: bool = field(init=False)
+    connects_by_hand: bool = field(init=False)
+    reads_need_remote_write: bool = field(init=False)
+    datagrams: bool
+    shared_receive_queues: bool
+    dmabuf: bool
     ports: int
     queue_depth: int
     cq_size: int
     sges: int
+    read_sges: int
     reads_out: int
     reads_in: int
-    atomics: bool
+
+    def __post_init__(self) -> None:
+        is_iwarp = self.transport == "iwarp"
+        object.__setattr__(self, "immediates", self.send_immediates and self.write_immediates)
+        object.__setattr__(self, "rnr_retries", not is_iwarp)
+        object.__setattr__(self, "connects_by_hand", not is_iwarp)
+        object.__setattr__(self, "reads_need_remote_write", is_iwarp)
 
 
 class Capacity(NamedTuple):
@@ -84,7 +140,7 @@ RNR_DELAYS = [n / 100_000 for n in (1, *(base << shift for shift in range(15) fo
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Transport:
+class PathParams:
     """How a connected QP behaves. `ack_timeout` and `rnr_delay` are InfiniBand's codes."""
 
     mtu: int
@@ -140,11 +196,12 @@ class CmEventType(enum.IntEnum):
     TIMEWAIT_EXIT = 15
 
 
-# The status of a REJECTED event: InfiniBand's reason codes.
+# The status of a REJECTED event: InfiniBand's reason codes. iWARP gives -ECONNRESET and
+# -ECONNREFUSED in their place.
 REJECTED_NO_LISTENER = 8
 REJECTED_BY_PEER = 28
 
-# Private data limits, in bytes.
+# InfiniBand's limits on private data, in bytes. iWARP allows more, and does not pad.
 MAX_REQUEST_DATA = 56
 MAX_ACCEPT_DATA = 196
 MAX_REJECT_DATA = 148
@@ -179,16 +236,27 @@ class Mr(Protocol):
 class Pd(Protocol):
     def register(self, addr: int, nbytes: int, access: int) -> Mr: ...
 
-    def create_qp(self, send_cq: Any, recv_cq: Any, capacity: Capacity, port: int) -> QpPort:
-        """A reliable-connected QP in the INIT state."""
+    def create_qp(
+        self,
+        send_cq: Any,
+        recv_cq: Any,
+        capacity: Capacity,
+        port: int,
+        pkey_index: int = 0,
+        dma_only: bool = False,
+    ) -> DriverQp:
+        """A reliable-connected QP in the INIT state.
+
+        With `dma_only`, the CPU never copies into a receive's buffer, which may be a GPU's.
+        """
 
     def destroy(self) -> None: ...
 
 
-class Channel(Protocol):
+class CompChannel(Protocol):
     fd: int
 
-    def get_event(self) -> CqPort | None:
+    def get_event(self) -> DriverCq | None:
         """Fetch one event, which the caller must acknowledge; None if there is none."""
 
     def destroy(self) -> None: ...
@@ -196,26 +264,34 @@ class Channel(Protocol):
 
 class Context(Protocol):
     name: str
-    limits: Limits
+    capabilities: Capabilities
     async_fd: int  # -1 when the events are someone else's to read
 
     def query_port(self, port: int) -> PortInfo: ...
 
-    def query_gids(self, port: int) -> list[Gid]: ...
+    def query_gids(self, port: int) -> list[Gid]:
+        """Without those of other network namespaces."""
+
+    def query_addresses(self, port: int) -> list[IPAddress]:
+        """The IP addresses by which rdma_cm reaches the port, best first."""
+
+    def needs_grh(self, port: int) -> bool:
+        """Whether every path from the port needs a global route header."""
 
     def manual_lid(self, port: int) -> int:
         """The LID for a `QPAddress`. The soft device starts to listen only when asked for it."""
 
-    def locked_memory_limit(self) -> int | None: ...
+    def locked_memory_limit(self) -> int | None:
+        """None if there is none, or this process may exceed it."""
 
     def get_async_event(self) -> tuple[int, int] | None:
         """Fetch and acknowledge one event: its type, and the `handle` of its CQ or QP."""
 
     def alloc_pd(self) -> Pd: ...
 
-    def create_channel(self) -> Channel: ...
+    def create_channel(self) -> CompChannel: ...
 
-    def create_cq(self, size: int, channel: Any) -> CqPort: ...
+    def create_cq(self, size: int, channel: Any) -> DriverCq: ...
 
     def destroy(self) -> None: ...
 
@@ -239,22 +315,28 @@ class CmId(Protocol):
 
     def resolve_route(self, traffic_class: int, seconds: float) -> None: ...
 
-    def connect(self, qp: Any, transport: Transport, private_data: bytes) -> None: ...
+    def connect(self, qp: Any, transport: PathParams, private_data: bytes) -> None: ...
 
-    def path_mtu(self) -> int:
-        """The MTU that the client proposed, known from the request or the response on."""
+    def path_mtu(self) -> int | None:
+        """The MTU that the client proposed, known from the request or the response on.
 
-    def attach(self, qp: Any, transport: Transport) -> None:
+        None on iWARP, which leaves the matter to TCP.
+        """
+
+    def attach(self, qp: Any, transport: PathParams) -> None:
         """Make the QP ready to send along this connection's path."""
 
     def establish(self) -> None: ...
 
-    def accept(self, qp: Any, transport: Transport, private_data: bytes) -> None: ...
+    def accept(self, qp: Any, transport: PathParams, private_data: bytes) -> None: ...
 
     def reject(self, private_data: bytes) -> None: ...
 
+    def disconnect(self) -> None:
+        """On iWARP: begin an orderly close, which ends with DISCONNECTED."""
+
     def destroy(self) -> None:
-        """Also disconnects. No event for this id is delivered afterwards."""
+        """Also disconnects. On iWARP it waits for the answer to a connect that is under way."""
 
 
 class CmChannel(Protocol):
@@ -269,6 +351,7 @@ class CmChannel(Protocol):
 
 class Driver(Protocol):
     routes_loopback: bool  # whether 127.0.0.1 reaches a local listener
+    blocks: bool
 
     def nic_names(self) -> list[str]: ...
 

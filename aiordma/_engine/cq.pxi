@@ -41,7 +41,7 @@ cdef class CompletionChannel:
         cdef CompletionQueue cq
         try:
             while (port := self.channel.get_event()) is not None:
-                cq = (<CqPort?>port).owner
+                cq = (<DriverCq?>port).owner
                 cq.events_fetched += 1
                 port.ack_event()  # rule 5
                 cq.events_acked += 1
@@ -64,7 +64,7 @@ cdef class CompletionChannel:
 cdef class CompletionQueue:
     cdef Reactor reactor
     cdef CompletionChannel channel
-    cdef CqPort port  # None once closed or failed
+    cdef DriverCq port  # None once closed or failed
     cdef dict qps
     cdef QueuePair recent_qp
     cdef bint is_armed, turn_is_pending, is_dispatching
@@ -75,7 +75,7 @@ cdef class CompletionQueue:
     cdef readonly uint64_t events_acked
     cdef readonly uint64_t _arms, _completions
 
-    def __init__(self, CompletionChannel channel not None, CqPort port not None):
+    def __init__(self, CompletionChannel channel not None, DriverCq port not None):
         self.reactor = channel.reactor
         self.channel = channel
         self.port = port

@@ -3,8 +3,8 @@ from typing import Any, ClassVar, Self, TypeAlias, final
 
 from typing_extensions import Buffer
 
-from .._drivers.interface import Capacity, Channel
-from .._drivers.ports import CqPort, QpPort
+from .._drivers.hot_path import DriverCq, DriverQp
+from .._drivers.interface import Capacity, CompChannel
 from .._errors import RdmaError
 from .._loops import Loop
 
@@ -127,7 +127,7 @@ class Pending:
 
 @final
 class CompletionChannel:
-    def __init__(self, reactor: Reactor, channel: Channel) -> None: ...
+    def __init__(self, reactor: Reactor, channel: CompChannel) -> None: ...
     def unwatch(self) -> None: ...
 
 class CompletionQueue:
@@ -136,7 +136,7 @@ class CompletionQueue:
     _arms: int
     _completions: int
     _cause: RdmaError | None
-    def __init__(self, channel: CompletionChannel, port: CqPort) -> None: ...
+    def __init__(self, channel: CompletionChannel, port: DriverCq) -> None: ...
     def _on_foreign(self, entry: bytes) -> None: ...
     def _busy_poll(self, seconds: float) -> None: ...
     def _fail(self, error: RdmaError) -> None: ...
@@ -148,7 +148,7 @@ class QueuePair:
     _connected: bool
     def __init__(
         self,
-        port: QpPort,
+        port: DriverQp,
         domain: object,
         *,
         send_cq: CompletionQueue,

@@ -11,7 +11,7 @@ from libc.string cimport memcpy
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from .._drivers cimport abi
-from .._drivers.ports cimport CqPort, QpPort, htonl, ntohl
+from .._drivers.hot_path cimport DriverCq, DriverQp, htonl, ntohl
 
 import array
 import asyncio

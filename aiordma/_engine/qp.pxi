@@ -13,7 +13,7 @@ cdef uint32_t last_token = 0
 
 cdef class QueuePair:
     cdef Reactor reactor
-    cdef QpPort port  # None once destroyed
+    cdef DriverQp port  # None once destroyed
     cdef SendQueue sends
     cdef RecvQueue receives
     cdef object domain
@@ -31,7 +31,7 @@ cdef class QueuePair:
     cdef public bint _connected
 
     def __init__(
-        self, QpPort port not None, domain, *, CompletionQueue send_cq not None,
+        self, DriverQp port not None, domain, *, CompletionQueue send_cq not None,
         CompletionQueue recv_cq not None, capacity, max_message, has_atomics,
         RegionSlice staging not None, RegionSlice ring, double busy_poll, double cancel_grace,
     ):
@@ -299,7 +299,7 @@ cdef class QueuePair:
 
     cpdef _destroy(self, error):
         """End all work at once: when the QP is gone, the NIC has let go of every buffer."""
-        cdef QpPort port = self.port
+        cdef DriverQp port = self.port
         if port is None:
             return
         self.port = None

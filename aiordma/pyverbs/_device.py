@@ -9,7 +9,7 @@ from .._core.device import Device
 from .._core.diagnosis import explained
 from .._core.runtime import Runtime
 from .._drivers import verbs_driver
-from .._drivers.interface import Channel, Context, Pd
+from .._drivers.interface import CompChannel, Context, Pd
 from .._drivers.verbs import binding
 from .._errors import RdmaError
 from ._loans import Loan
@@ -105,7 +105,7 @@ def device_of_cq(runtime: Runtime, cq: Loan) -> BorrowedDevice:
     return device
 
 
-def _adapter(runtime: Runtime, context: Context, channel: Channel) -> Adapter:
+def _adapter(runtime: Runtime, context: Context, channel: CompChannel) -> Adapter:
     with ExitStack() as undo:
         undo.callback(channel.destroy)
         adapter = Adapter(runtime, verbs_driver, context, channel)
@@ -114,5 +114,5 @@ def _adapter(runtime: Runtime, context: Context, channel: Channel) -> Adapter:
 
 
 def _first_active_port(context: Context) -> int:
-    numbers = range(1, context.limits.ports + 1)
+    numbers = range(1, context.capabilities.ports + 1)
     return next((number for number in numbers if context.query_port(number).active), 1)

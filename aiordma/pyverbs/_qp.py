@@ -10,8 +10,8 @@ from .._core.diagnosis import explained
 from .._core.options import Settings
 from .._core.qp import QP
 from .._core.runtime import Runtime
+from .._drivers.hot_path import DriverQp
 from .._drivers.interface import Capacity
-from .._drivers.ports import QpPort
 from .._drivers.verbs import binding
 from .._errors import ClosedError
 from ._cq import AdoptedCQ
@@ -56,7 +56,7 @@ class AdoptedQP(QP):
             self._fail(ClosedError("the QP's adoption ended with this work under way"))
             await self._progress.until(lambda: not self._has_work())
 
-    def _destroy_port(self, port: QpPort) -> None:
+    def _destroy_port(self, port: DriverQp) -> None:
         """We may not destroy it, yet on return the NIC must have let go of every buffer."""
         with suppress(OSError):  # pyverbs has closed it or the device is gone, which does as well
             self._drain_cqs()

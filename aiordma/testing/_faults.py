@@ -56,13 +56,13 @@ class Faults:
         for quirk in quirks:
             if not isinstance(quirk, Quirk):
                 raise TypeError(f"expected a Quirk, not {quirk!r}")
-        self._nic.mood.quirks = frozenset(one for several in quirks for one in several)
+        self._nic.behaviour.quirks = frozenset(one for several in quirks for one in several)
 
     def vary_timing(self, seed: int | None = None) -> int:
         """Delay completions and events by some loop turns, as `seed` decides. Prints the seed."""
         seed = secrets.randbits(32) if seed is None else seed
         print(f"aiordma: the soft device varies its timing with seed {seed}")
-        self._nic.mood.chance = random.Random(seed)
+        self._nic.behaviour.chance = random.Random(seed)
         return seed
 
     def hold(self, qp: object) -> None:

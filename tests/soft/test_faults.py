@@ -229,7 +229,9 @@ async def test_each_step_of_connect_and_accept_fails_in_turn(rdma_device, monkey
                     assert await b.recv() == b"through"
             except aiordma.RdmaError as error:
                 failures.add(str(error))
-            await until(lambda: not listener._handshakes and not listener._id._door._strangers)
+            await until(
+                lambda: not listener._handshakes and not listener._ids[0]._tcp_listener._strangers
+            )
             await until(lambda: (footprint(), set(rdma_device._runtime.resources)) == before)
             assert rdma_device._context.locked.used == 0
             if countdown > 0:

@@ -82,7 +82,7 @@ async def test_a_stranger_is_dropped(listener, data):
 
 async def test_clients_that_fall_silent_or_vanish_in_mid_handshake(listener, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("aiordma._drivers.soft.link.GREETING_SECONDS", 0.05)
+        patch.setattr("aiordma._drivers.soft.tcp.GREETING_SECONDS", 0.05)
         patch.setattr("aiordma._core.listen.HANDSHAKE_SECONDS", 0.05)
         for data in (HANDSHAKE[:9], HANDSHAKE):
             async with await anyio.connect_tcp("127.0.0.1", listener.port) as stream:

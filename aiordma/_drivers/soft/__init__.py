@@ -13,6 +13,7 @@ from .nic import SoftContext
 
 class SoftDriver:
     routes_loopback = True
+    blocks = False
 
     def nic_names(self) -> list[str]:
         return ["soft"]

@@ -12,14 +12,14 @@ from ..interface import (
     REJECTED_NO_LISTENER,
     CmEvent,
     Endpoint,
-    Transport,
+    PathParams,
 )
 from ..interface import CmEventType as Event
 from . import frames
 from .events import EventQueue
 from .frames import GREETING, MAX_PAYLOAD, Frame, ProtocolViolation, out_of_turn
-from .link import Door, Link, greeted
 from .qp import SoftQp
+from .tcp import TcpListener, TcpStream, greeted
 
 
 def _private_data(frame: Frame, size: int) -> bytes:
@@ -56,15 +56,15 @@ class SoftCmId:
         self.unreported_to: set[SoftCmId] = set()  # its listener's `_unreported`
         self._unreported: set[SoftCmId] = set()  # requests that die with this listener
         self._channel = channel
-        self._door: Door | None = None
-        self._link: Link
+        self._tcp_listener: TcpListener | None = None
+        self._link: TcpStream
         self._has_link = False
         self._qp: SoftQp
 
     def _report(self, kind: Event, status: int = 0, private_data: bytes = b"") -> None:
         self._channel.put(CmEvent(kind, self, None, status, private_data, 16, 16))
 
-    def _adopt(self, link: Link, on_frame: Callable[[Frame], None]) -> None:
+    def _adopt(self, link: TcpStream, on_frame: Callable[[Frame], None]) -> None:
         self._link, self._has_link = link, True
         self.local, self.peer = link.local, link.peer
         link.on_frame = on_frame
@@ -95,10 +95,10 @@ class SoftCmId:
     # The server.
 
     def listen(self, address: Endpoint, backlog: int, ipv6_only: bool) -> None:
-        self._door = Door(self._channel.loop, address, self._on_link, ipv6_only)
-        self.local = self._door.address
+        self._tcp_listener = TcpListener(self._channel.loop, address, self._on_link, ipv6_only)
+        self.local = self._tcp_listener.address
 
-    def _on_link(self, link: Link, frame: Frame) -> None:
+    def _on_link(self, link: TcpStream, frame: Frame) -> None:
         if frame.kind != frames.CONNECT:
             out_of_turn(frame)
         private_data = _private_data(frame, MAX_REQUEST_DATA)
@@ -108,7 +108,7 @@ class SoftCmId:
         self._unreported.add(new)
         self._channel.put(CmEvent(Event.CONNECT_REQUEST, new, self, 0, private_data, 16, 16))
 
-    def accept(self, qp: SoftQp, transport: Transport, private_data: bytes) -> None:
+    def accept(self, qp: SoftQp, transport: PathParams, private_data: bytes) -> None:
         self._link.on_frame = self._on_ready
         self._link.send(Frame(frames.ACCEPT, payload=GREETING + private_data))
 
@@ -124,13 +124,13 @@ class SoftCmId:
     # The client.
 
     def resolve_address(self, source: str | None, peer: Endpoint, seconds: float) -> None:
-        self._adopt(Link.dial(self._channel.loop, peer), self._on_answer)
+        self._adopt(TcpStream.dial(self._channel.loop, peer), self._on_answer)
         self._report(Event.ADDR_RESOLVED)
 
     def resolve_route(self, traffic_class: int, seconds: float) -> None:
         self._report(Event.ROUTE_RESOLVED)
 
-    def connect(self, qp: SoftQp, transport: Transport, private_data: bytes) -> None:
+    def connect(self, qp: SoftQp, transport: PathParams, private_data: bytes) -> None:
         self._link.send(Frame(frames.CONNECT, payload=GREETING + private_data))
 
     def _on_answer(self, frame: Frame) -> None:
@@ -151,15 +151,18 @@ class SoftCmId:
     def path_mtu(self) -> int:
         return 4096
 
-    def attach(self, qp: SoftQp, transport: Transport) -> None:
+    def attach(self, qp: SoftQp, transport: PathParams) -> None:
         qp.start(transport)
         self._qp = qp
+
+    def disconnect(self) -> None:
+        self._link.cut()
 
     def destroy(self) -> None:
         self.is_destroyed = True
         if self._has_link:
             self._link.close()
-        if self._door is not None:
-            self._door.close()
+        if self._tcp_listener is not None:
+            self._tcp_listener.close()
         while self._unreported:
             self._unreported.pop().destroy()

@@ -4,8 +4,8 @@ import errno
 from collections import deque
 from typing import TYPE_CHECKING
 
+from ..hot_path import DriverCq
 from ..interface import AsyncEvent
-from ..ports import CqPort
 from .events import EventQueue, os_error
 from .quirks import Quirk
 
@@ -41,7 +41,7 @@ class SoftChannel(EventQueue["SoftCq"]):
         return cq
 
 
-class SoftCq(CqPort):
+class SoftCq(DriverCq):
     def __init__(self, nic: "SoftContext", size: int, channel: SoftChannel) -> None:
         self._charged = nic.locked.charge(0, 64 * size, "ibv_create_cq")
         self.handle = nic.new_number()
@@ -52,7 +52,7 @@ class SoftCq(CqPort):
         self.event_is_on_its_way = False
         self.is_armed = False
         self._nic = nic
-        self._mood = nic.mood
+        self._behaviour = nic.behaviour
         self._channel = channel
         self._arm_is_deferred = False
         self._was_ever_armed = False
@@ -77,17 +77,17 @@ class SoftCq(CqPort):
     def fire(self) -> None:
         self.is_armed = False
         self.event_is_on_its_way = True
-        if Quirk.LATE_EVENT in self._mood.quirks:
-            self._mood.after_turns(3, self._raise_event)
+        if Quirk.LATE_EVENT in self._behaviour.quirks:
+            self._behaviour.after_turns(3, self._raise_event)
         else:
-            self._mood.sooner_or_later(self._raise_event)
+            self._behaviour.sooner_or_later(self._raise_event)
 
     def _raise_event(self) -> None:
         if not self._is_dead:
             self._channel.put(self)
 
     def arm(self) -> None:
-        quirks = self._mood.quirks
+        quirks = self._behaviour.quirks
         if Quirk.FAILING_ARM in quirks:
             raise os_error(errno.EIO, "ibv_req_notify_cq")
         if self.is_armed or self._arm_is_deferred:
@@ -102,7 +102,7 @@ class SoftCq(CqPort):
     def _arm_now(self) -> None:
         self.is_armed = self._was_ever_armed = True
         self._arm_is_deferred = False
-        if self.entries and self._mood.quirks & {Quirk.EVENT_FOR_UNREAD, Quirk.DEFERRED_ARM}:
+        if self.entries and self._behaviour.quirks & {Quirk.EVENT_FOR_UNREAD, Quirk.DEFERRED_ARM}:
             self.fire()
 
     def poll(self, count: int) -> list[WorkCompletion]:

@@ -10,8 +10,8 @@ from ..._loops import Loop
 from ..interface import Endpoint, Gid, GidType, Route
 from . import frames
 from .frames import GREETING, MAX_PAYLOAD, Frame, out_of_turn
-from .link import Door, Link, greeted
 from .qp import SoftQp
+from .tcp import TcpListener, TcpStream, greeted
 
 MAX_EARLY_LINKS = 4  # for one QP that is not connected yet
 
@@ -27,17 +27,19 @@ class ManualConnections:
     def __init__(self, loop: Loop, qps: dict[int, SoftQp]) -> None:
         self._loop = loop
         self._qps = qps
-        self._door: Door | None = None
-        self._early: dict[SoftQp, list[tuple[Link, tuple[int, int]]]] = {}
+        self._tcp_listener: TcpListener | None = None
+        self._early: dict[SoftQp, list[tuple[TcpStream, tuple[int, int]]]] = {}
 
     def lid(self) -> int:
-        if self._door is None:
-            self._door = Door(self._loop, Endpoint(str(own_gid().ip), 0), self._on_link)
-        return self._door.address.port
+        if self._tcp_listener is None:
+            self._tcp_listener = TcpListener(
+                self._loop, Endpoint(str(own_gid().ip), 0), self._on_link
+            )
+        return self._tcp_listener.address.port
 
     def connect(self, qp: SoftQp, route: Route) -> None:
         host = Gid(index=0, raw=route.remote_gid, type=GidType.ROCE_V2).ip
-        link = Link.dial(self._loop, Endpoint(str(host), route.remote_lid))
+        link = TcpStream.dial(self._loop, Endpoint(str(host), route.remote_lid))
         qp.requester.link = link  # so that destroying the QP closes it
 
         def on_ready(frame: Frame) -> None:
@@ -62,7 +64,7 @@ class ManualConnections:
         for early, sender in self._early.pop(qp, ()):
             self._join(qp, early, sender)
 
-    def _on_link(self, link: Link, frame: Frame) -> None:
+    def _on_link(self, link: TcpStream, frame: Frame) -> None:
         if frame.kind != frames.JOIN or greeted(frame):
             out_of_turn(frame)
         link.on_frame = out_of_turn
@@ -74,7 +76,7 @@ class ManualConnections:
         else:
             self._join(qp, link, sender)
 
-    def _join(self, qp: SoftQp, link: Link, sender: tuple[int, int]) -> None:
+    def _join(self, qp: SoftQp, link: TcpStream, sender: tuple[int, int]) -> None:
         assert qp.route is not None
         if qp.responder.link or sender != (qp.route.remote_qp_num, qp.route.remote_psn):
             link.close()
@@ -89,5 +91,5 @@ class ManualConnections:
             link.close()
 
     def close(self) -> None:
-        if self._door is not None:
-            self._door.close()
+        if self._tcp_listener is not None:
+            self._tcp_listener.close()

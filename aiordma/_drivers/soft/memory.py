@@ -6,8 +6,8 @@ import os
 import secrets
 import threading
 
+from ..hot_path import view_of
 from ..interface import Access
-from ..ports import view_of
 from .events import os_error
 
 Sges = list[tuple[int, int, int]]  # addr, length, lkey

@@ -4,13 +4,13 @@ import errno
 import itertools
 
 from ..._loops import Loop
-from ..interface import Capacity, Gid, Limits, PortInfo
+from ..interface import Capabilities, Capacity, Gid, IPAddress, PortInfo
 from .cq import SoftChannel, SoftCq
 from .events import EventQueue, os_error
 from .manual import ManualConnections, own_gid
 from .memory import KeyTable, LockedMemory, SoftMr
 from .qp import SoftQp
-from .quirks import Temperament
+from .quirks import Behaviour
 from .responder import MAX_QUEUE_DEPTH
 
 MAX_INLINE = 96  # less than aiordma asks for at first, as on many NICs
@@ -19,11 +19,18 @@ _numbers = itertools.count()
 
 class SoftContext:
     name = "soft"
-    limits = Limits(
+    capabilities = Capabilities(
+        transport="roce",
+        send_immediates=True,
+        write_immediates=True,
+        datagrams=False,
+        shared_receive_queues=False,
+        dmabuf=False,
         ports=1,
         queue_depth=MAX_QUEUE_DEPTH,
         cq_size=1 << 20,
         sges=4,
+        read_sges=4,
         reads_out=16,
         reads_in=16,
         atomics=True,
@@ -36,7 +43,7 @@ class SoftContext:
         self.would_have_hung: list[str] = []
         self.async_fd = -1
         if loop is not None:
-            self.mood = Temperament(loop)
+            self.behaviour = Behaviour(loop)
             self.manual = ManualConnections(loop, self.qps)
             self.events = EventQueue[tuple[int, int]]()
             self.async_fd = self.events.fd
@@ -51,6 +58,12 @@ class SoftContext:
 
     def query_gids(self, port: int) -> list[Gid]:
         return [own_gid()]
+
+    def query_addresses(self, port: int) -> list[IPAddress]:
+        return [own_gid().ip]
+
+    def needs_grh(self, port: int) -> bool:
+        return True
 
     def manual_lid(self, port: int) -> int:
         return self.manual.lid()
@@ -84,11 +97,19 @@ class SoftPd:
     def register(self, addr: int, nbytes: int, access: int) -> SoftMr:
         return SoftMr(self._keys, addr, nbytes, access)
 
-    def create_qp(self, send_cq: SoftCq, recv_cq: SoftCq, capacity: Capacity, port: int) -> SoftQp:
-        limits = self._nic.limits
+    def create_qp(
+        self,
+        send_cq: SoftCq,
+        recv_cq: SoftCq,
+        capacity: Capacity,
+        port: int,
+        pkey_index: int = 0,
+        dma_only: bool = False,
+    ) -> SoftQp:
+        capabilities = self._nic.capabilities
         if (
-            max(capacity.send_depth, capacity.recv_depth) > limits.queue_depth
-            or max(capacity.send_sges, capacity.recv_sges) > limits.sges
+            max(capacity.send_depth, capacity.recv_depth) > capabilities.queue_depth
+            or max(capacity.send_sges, capacity.recv_sges) > capabilities.sges
             or capacity.inline > MAX_INLINE
         ):
             raise os_error(errno.EINVAL, "ibv_create_qp")

@@ -5,17 +5,17 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from ..._errors import Status
-from ..interface import AsyncEvent, Capacity, Route, Transport
-from ..ports import QpPort, view_of
+from ..hot_path import DriverQp, view_of
+from ..interface import AsyncEvent, Capacity, PathParams, Route
 from . import frames
 from .cq import Entry, Slots, SoftCq
 from .events import os_error
 from .frames import MAX_PAYLOAD, Frame, ProtocolViolation
-from .link import Link
 from .memory import KeyTable, Sges
 from .quirks import Quirk
 from .requester import Request, Requester
 from .responder import Responder
+from .tcp import TcpStream
 
 if TYPE_CHECKING:
     from .nic import SoftContext
@@ -34,7 +34,7 @@ _OPCODES = [
 ]
 
 
-class SoftQp(QpPort):
+class SoftQp(DriverQp):
     def __init__(
         self,
         nic: "SoftContext",
@@ -48,7 +48,7 @@ class SoftQp(QpPort):
         self.handle = self.qp_num = nic.new_number()
         self.capacity = capacity
         self.keys = keys
-        self.mood = nic.mood
+        self.behaviour = nic.behaviour
         self.requester = Requester(self)
         self.responder = Responder(self)
         self.route: Route | None = None
@@ -66,16 +66,16 @@ class SoftQp(QpPort):
         recv_cq.qps.add(self)
 
     @property
-    def links(self) -> set[Link]:
+    def links(self) -> set[TcpStream]:
         return {link for link in (self.requester.link, self.responder.link) if link is not None}
 
-    def start(self, transport: Transport) -> None:
+    def start(self, transport: PathParams) -> None:
         if self.requester.transport is not None or self.is_broken:
             raise os_error(errno.EINVAL, "ibv_modify_qp")
         self.requester.transport = transport
         self.responder.rnr_delay = transport.rnr_delay
 
-    def connect(self, route: Route, transport: Transport) -> None:
+    def connect(self, route: Route, transport: PathParams) -> None:
         self.start(transport)
         self.route = route
         self._nic.manual.connect(self, route)
@@ -134,12 +134,12 @@ class SoftQp(QpPort):
             self.responder.flush()
 
     def _take_over(self, sges: Sges) -> None:
-        if Quirk.INSTANT_REUSE in self.mood.quirks:
+        if Quirk.INSTANT_REUSE in self.behaviour.quirks:
             self.keys.scatter(sges, 0, b"\xa5" * min(sum(sge[1] for sge in sges), MAX_PAYLOAD))
 
     def complete_send(self, request: Request, status: int, freed: int) -> None:
         opcode, nbytes = request.completion_opcode, request.nbytes
-        if status and Quirk.JUNK_IN_FAILURES in self.mood.quirks:
+        if status and Quirk.JUNK_IN_FAILURES in self.behaviour.quirks:
             opcode, nbytes = WC_RECV, 0xDEADBEEF
         completion = request.wr_id, status, opcode, nbytes, None, self.qp_num
         self._publish(self._send_cq, (completion, self._send_slots, freed))
@@ -153,15 +153,15 @@ class SoftQp(QpPort):
         imm: int | None = None,
     ) -> None:
         opcode = WC_RECV_WRITE if is_write else WC_RECV
-        if status and Quirk.JUNK_IN_FAILURES in self.mood.quirks:
+        if status and Quirk.JUNK_IN_FAILURES in self.behaviour.quirks:
             opcode, nbytes, imm = WC_SEND, 0xDEADBEEF, 0xDEADBEEF
         completion = wr_id, status, opcode, nbytes, imm, self.qp_num
         self._publish(self._recv_cq, (completion, self._recv_slots, 1))
 
     def _publish(self, cq: SoftCq, entry: Entry) -> None:
-        if self.is_holding or self._withheld or (self.mood.chance and not self._is_quiet):
+        if self.is_holding or self._withheld or (self.behaviour.chance and not self._is_quiet):
             self._withheld.append((cq, entry))
-            self.mood.sooner_or_later(lambda: self.release(0 if self.is_holding else 1))
+            self.behaviour.sooner_or_later(lambda: self.release(0 if self.is_holding else 1))
         else:
             cq.add(entry, quietly=self._is_quiet)
 
@@ -201,5 +201,5 @@ class SoftQp(QpPort):
             cq.qps.discard(self)
             # As on mlx5, its unpolled completions go with it.
             cq.entries = deque(entry for entry in cq.entries if entry[0][5] != self.qp_num)
-            if cq.is_armed and Quirk.EVENT_AT_DESTROY in self.mood.quirks:
+            if cq.is_armed and Quirk.EVENT_AT_DESTROY in self.behaviour.quirks:
                 cq.fire()

@@ -30,7 +30,7 @@ class Quirk(enum.Flag):
     FAILING_ARM = enum.auto()
 
 
-class Temperament:
+class Behaviour:
     """The quirks and the timing of one soft NIC."""
 
     def __init__(self, loop: Loop) -> None:

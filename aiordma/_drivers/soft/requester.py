@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from ..._errors import Status
 from ..._loops import Cancellable
-from ..interface import RNR_DELAYS, Transport
+from ..interface import RNR_DELAYS, PathParams
 from . import frames
 from .frames import MAX_PAYLOAD, OPERANDS, Frame, ProtocolViolation
-from .link import Link
 from .memory import Sges
+from .tcp import TcpStream
 
 if TYPE_CHECKING:
     from .qp import SoftQp
@@ -37,8 +37,8 @@ class Request:
 
 class Requester:
     def __init__(self, qp: "SoftQp") -> None:
-        self.link: Link | None = None
-        self.transport: Transport | None = None
+        self.link: TcpStream | None = None
+        self.transport: PathParams | None = None
         self._qp = qp
         self._unsent: deque[Request] = deque()
         self._unanswered: deque[Request] = deque()
@@ -48,7 +48,7 @@ class Requester:
         self._is_unheard = False
         self._timer: Cancellable | None = None
 
-    def use(self, link: Link) -> None:
+    def use(self, link: TcpStream) -> None:
         self.link = link
         link.sources.append(self._next_frame)
         link.on_silence = self.go_unheard
@@ -62,7 +62,7 @@ class Requester:
         elif request.is_signaled and self.link is not None:
             self.link.flush()
         else:
-            self._qp.mood.loop.call_soon(self._resume)
+            self._qp.behaviour.loop.call_soon(self._resume)
 
     def _resume(self) -> None:
         if self.link is not None:
@@ -141,7 +141,9 @@ class Requester:
             self._fail_oldest(Status.RNR_RETRY_EXC_ERR)
         else:
             self._rnr_naks += 1
-            self._timer = self._qp.mood.loop.call_later(RNR_DELAYS[frame.imm - 1], self._go_back)
+            self._timer = self._qp.behaviour.loop.call_later(
+                RNR_DELAYS[frame.imm - 1], self._go_back
+            )
 
     def _go_back(self) -> None:
         self._timer = None
@@ -161,7 +163,7 @@ class Requester:
             return
         if self._timer is None and (self._unanswered or self._unsent):
             seconds = 4.096e-6 * 2**self.transport.ack_timeout * (self.transport.retries + 1)
-            self._timer = self._qp.mood.loop.call_later(
+            self._timer = self._qp.behaviour.loop.call_later(
                 seconds, lambda: self._fail_oldest(Status.RETRY_EXC_ERR)
             )
 

@@ -9,8 +9,8 @@ from ..._errors import Status
 from ..interface import Access, AsyncEvent
 from . import frames
 from .frames import MAX_PAYLOAD, OPERANDS, Frame, ProtocolViolation
-from .link import Link
 from .memory import Sges
+from .tcp import TcpStream
 
 if TYPE_CHECKING:
     from .qp import SoftQp
@@ -22,7 +22,7 @@ _atomically = threading.Lock()  # loops on several threads may register the same
 
 class Responder:
     def __init__(self, qp: "SoftQp") -> None:
-        self.link: Link | None = None
+        self.link: TcpStream | None = None
         self.receives: deque[tuple[int, Sges]] = deque()
         self.rnr_delay = 1
         self._qp = qp
@@ -33,7 +33,7 @@ class Responder:
         self._awaits_resend = False
         self._has_said_its_last = False
 
-    def use(self, link: Link) -> None:
+    def use(self, link: TcpStream) -> None:
         self.link = link
         link.sources.insert(0, self._next_frame)
 

@@ -16,6 +16,7 @@ def host_has_rdma() -> bool:
 
 class VerbsDriver:
     routes_loopback = False
+    blocks = True
 
     def nic_names(self) -> list[str]:
         return binding.nic_names()

@@ -62,11 +62,11 @@ cdef class BorrowedContext(Context):
 
     def create_channel(self):
         lent(self.guard)
-        cdef Channel channel = Context.create_channel(self)
+        cdef CompChannel channel = Context.create_channel(self)
         channel.guard = self.guard
         return channel
 
-    def create_cq(self, int size, Channel channel not None):
+    def create_cq(self, int size, CompChannel channel not None):
         lent(self.guard)
         lent(channel.guard)
         cdef Cq cq = Context.create_cq(self, size, channel)
@@ -94,11 +94,11 @@ cdef class BorrowedPd(Pd):
         lent(self.guard)
         return Pd.register(self, addr, nbytes, access)
 
-    def create_qp(self, Cq send_cq not None, Cq recv_cq not None, capacity, port):
+    def create_qp(self, Cq send_cq not None, Cq recv_cq not None, *arguments):
         lent(self.guard)
         lent(send_cq.guard)
         lent(recv_cq.guard)
-        return Pd.create_qp(self, send_cq, recv_cq, capacity, port)
+        return Pd.create_qp(self, send_cq, recv_cq, *arguments)
 
     def destroy(self):
         pass
@@ -116,7 +116,7 @@ def borrow_channel(lender, size_t guard):
     return channel
 
 
-cdef class BorrowedChannel(Channel):
+cdef class BorrowedChannel(CompChannel):
     cdef object lender
     cdef bint was_blocking
 
@@ -127,7 +127,7 @@ cdef class BorrowedChannel(Channel):
             os.close(self.fd)
 
 
-def borrow_cq(lender, size_t guard, Channel channel not None):
+def borrow_cq(lender, size_t guard, CompChannel channel not None):
     cdef BorrowedCq cq = BorrowedCq.__new__(BorrowedCq)
     cq.lender, cq.guard = lender, <void**>guard
     cq.wrap(<abi.ibv_cq*>lent(cq.guard), channel)

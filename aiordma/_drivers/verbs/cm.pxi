@@ -9,9 +9,9 @@ cdef class CmChannel:
     def __init__(self):
         load_libibverbs()
         load_librdmacm()
-        self.channel = <abi.rdma_event_channel*>created(
-            rdma.create_event_channel(), "rdma_create_event_channel"
-        )
+        with nogil:
+            self.channel = rdma.create_event_channel()
+        created(self.channel, "rdma_create_event_channel")
         self.ids = {}
         self.fd = self.channel.fd
         os.set_blocking(self.fd, False)
@@ -21,12 +21,15 @@ cdef class CmChannel:
         cdef CmId cm_id = CmId.__new__(CmId)
         cm_id.id = pointer
         cm_id.channel = self
+        cm_id.lock = threading.Lock()
         self.ids[<size_t>pointer] = cm_id
         return cm_id
 
     def create_id(self):
         cdef abi.rdma_cm_id* pointer
-        check(rdma.create_id(self.channel, &pointer, NULL, abi.RDMA_PS_TCP), "rdma_create_id")
+        with nogil:
+            result = rdma.create_id(self.channel, &pointer, NULL, abi.RDMA_PS_TCP)
+        check(result, "rdma_create_id")
         return self.wrap(pointer)
 
     def get_event(self):
@@ -55,10 +58,12 @@ cdef class CmChannel:
             rdma.ack_cm_event(event)  # before anyone acts on it: destroying an id waits for this
 
     def destroy(self):
-        if self.channel != NULL:
+        cdef abi.rdma_event_channel* channel = self.channel
+        self.channel = NULL
+        if channel != NULL:
             forget(self.fd)
-            rdma.destroy_event_channel(self.channel)
-            self.channel = NULL
+            with nogil:
+                rdma.destroy_event_channel(channel)
 
 
 cdef note_context(abi.rdma_cm_id* pointer):
@@ -90,6 +95,7 @@ cdef endpoint_at(void* storage):
 cdef class CmId:
     cdef abi.rdma_cm_id* id
     cdef CmChannel channel
+    cdef object lock  # so that no thread destroys it while another is in a call
 
     cdef abi.rdma_cm_id* live(self) except NULL:
         if self.id == NULL:
@@ -114,45 +120,68 @@ cdef class CmId:
 
     def listen(self, address, int backlog, int ipv6_only):
         cdef bytes packed = pack_sockaddr(*address)
-        if ipv6_only:
-            check(rdma.set_option(
-                self.live(), abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_AFONLY, &ipv6_only, sizeof(int)
-            ), "rdma_set_option")
-        check(rdma.bind_addr(self.live(), <char*>packed), "rdma_bind_addr")
-        note_context(self.id)
-        check(rdma.listen(self.id, backlog), "rdma_listen")
+        cdef char* here = packed
+        with self.lock:
+            cm_id = self.live()
+            if ipv6_only:
+                check(rdma.set_option(
+                    cm_id, abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_AFONLY, &ipv6_only, sizeof(int)
+                ), "rdma_set_option")
+            with nogil:
+                result = rdma.bind_addr(cm_id, here)
+            check(result, "rdma_bind_addr")
+            note_context(cm_id)
+            with nogil:
+                result = rdma.listen(cm_id, backlog)
+            check(result, "rdma_listen")
 
     def resolve_address(self, source, peer, double seconds):
-        cdef bytes here = b"" if source is None else pack_sockaddr(source, 0)
-        cdef bytes there = pack_sockaddr(*peer)
-        check(rdma.resolve_addr(
-            self.live(), <char*>here if here else NULL, <char*>there, <int>(seconds * 1000) + 1
-        ), "rdma_resolve_addr")
+        cdef bytes packed_source = b"" if source is None else pack_sockaddr(source, 0)
+        cdef bytes packed_peer = pack_sockaddr(*peer)
+        cdef char* here = <char*>packed_source if packed_source else NULL
+        cdef char* there = packed_peer
+        with self.lock:
+            cm_id = self.live()
+            with nogil:
+                result = rdma.resolve_addr(cm_id, here, there, <int>(seconds * 1000) + 1)
+            check(result, "rdma_resolve_addr")
 
     def resolve_route(self, uint8_t traffic_class, double seconds):
-        if traffic_class:
-            check(rdma.set_option(
-                self.live(), abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_TOS, &traffic_class, 1
-            ), "rdma_set_option")
-        check(rdma.resolve_route(self.live(), <int>(seconds * 1000) + 1), "rdma_resolve_route")
+        with self.lock:
+            cm_id = self.live()
+            if traffic_class:
+                check(rdma.set_option(
+                    cm_id, abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_TOS, &traffic_class, 1
+                ), "rdma_set_option")
+            with nogil:
+                result = rdma.resolve_route(cm_id, <int>(seconds * 1000) + 1)
+            check(result, "rdma_resolve_route")
 
     def connect(self, Qp qp not None, transport, bytes private_data not None):
         param = connection_param(qp, transport, private_data)
-        check(rdma.connect(self.live(), &param), "rdma_connect")
+        with self.lock:
+            cm_id = self.live()
+            with nogil:
+                result = rdma.connect(cm_id, &param)
+            check(result, "rdma_connect")
 
     cdef int path_for(self, int state, abi.ibv_qp_attr* attr) except -1:
         """Fill in what the connection knows for a state, and return the mask of it."""
         cdef int mask = 0
         memset(attr, 0, sizeof(abi.ibv_qp_attr))
         attr.qp_state = state
-        check(rdma.init_qp_attr(self.live(), attr, &mask), "rdma_init_qp_attr")
+        with self.lock:
+            cm_id = self.live()
+            with nogil:
+                result = rdma.init_qp_attr(cm_id, attr, &mask)
+            check(result, "rdma_init_qp_attr")
         return mask
 
     def path_mtu(self):
         cdef abi.ibv_qp_attr attr
         if self.path_for(abi.IBV_QPS_RTR, &attr) & abi.IBV_QP_PATH_MTU:
             return 128 << attr.path_mtu
-        return 4096  # iWARP leaves the matter to TCP
+        return None
 
     def attach(self, Qp qp not None, transport):
         cdef abi.ibv_qp_attr attr
@@ -166,19 +195,48 @@ cdef class CmId:
             qp.modify(&attr, mask)  # on iWARP the mask leaves the last step to the kernel
 
     def establish(self):
-        check(rdma.establish(self.live()), "rdma_establish")
+        with self.lock:
+            cm_id = self.live()
+            with nogil:
+                result = rdma.establish(cm_id)
+            check(result, "rdma_establish")
 
     def accept(self, Qp qp not None, transport, bytes private_data not None):
         param = connection_param(qp, transport, private_data)
-        check(rdma.accept(self.live(), &param), "rdma_accept")
+        with self.lock:
+            cm_id = self.live()
+            with nogil:
+                result = rdma.accept(cm_id, &param)
+            check(result, "rdma_accept")
 
     def reject(self, bytes private_data not None):
-        check(rdma.reject(self.live(), <const char*>private_data, len(private_data)), "rdma_reject")
+        cdef const char* data = private_data
+        cdef uint8_t size = len(private_data)
+        with self.lock:
+            cm_id = self.live()
+            with nogil:
+                result = rdma.reject(cm_id, data, size)
+            check(result, "rdma_reject")
+
+    def disconnect(self):
+        with self.lock:
+            cm_id = self.live()
+            with nogil:
+                result = rdma.disconnect(cm_id)
+            check(result, "rdma_disconnect")
 
     def destroy(self):
-        cdef abi.rdma_cm_id* pointer = self.id
-        self.id = NULL
-        if pointer != NULL:
-            del self.channel.ids[<size_t>pointer]
-            rdma.disconnect(pointer)  # fails, harmlessly, unless it is connected
-            check(rdma.destroy_id(pointer), "rdma_destroy_id")
+        cdef abi.rdma_cm_id* cm_id
+        with self.lock:
+            cm_id, self.id = self.id, NULL
+        if cm_id == NULL:
+            return
+        with nogil:
+            rdma.disconnect(cm_id)  # fails, harmlessly, unless it is connected
+            result = rdma.destroy_id(cm_id)
+        try:
+            check(result, "rdma_destroy_id")
+        finally:
+            # Its events can come until now, and a new id may already have its address.
+            if self.channel.ids.get(<size_t>cm_id) is self:
+                del self.channel.ids[<size_t>cm_id]

@@ -1,4 +1,15 @@
-# Contexts, protection domains and memory regions.
+# Contexts: a NIC's capabilities, ports and events.
+
+# No query says which operations take an immediate. InfiniBand and RoCE always have both; on iWARP
+# it depends on the vendor. The values are for sends and for writes.
+cdef dict IWARP_IMMEDIATES = {
+    0x8086: (False, True),  # irdma
+    0x1425: (False, True),  # cxgb4, unless its firmware is old
+    0x1DED: (True, True),   # erdma
+}
+cdef uint32_t USUAL_MAX_MESSAGE = 1 << 30  # for a port that reports 0, as mana's do
+cdef dict dmabuf_by_nic = {}
+
 
 cdef check_fds():
     """Short of fds, libibverbs lists no device and reports no error; so cause that error."""
@@ -23,15 +34,15 @@ def open_context(str name):
     """Our own context, not librdmacm's: its events then reach one loop, and we can close it."""
     check_fds()
     load_libibverbs()
-    cdef int count = 0
+    cdef int count = 0, i
     cdef Context context = Context.__new__(Context)
     cdef abi.ibv_device** devices = ibv.get_device_list(&count)
     try:
         for i in range(count):
             if devices[i].name.decode() == name:
-                context.context = <abi.ibv_context*>created(
-                    ibv.open_device(devices[i]), "ibv_open_device"
-                )
+                with nogil:
+                    context.context = ibv.open_device(devices[i])
+                created(context.context, "ibv_open_device")
                 break
         else:
             raise failure(ENODEV, "ibv_get_device_list")
@@ -54,22 +65,51 @@ cdef class Context:
     cdef abi.ibv_context* context
     cdef unsigned cqs_created
     cdef readonly str name
-    cdef readonly object limits
+    cdef readonly object capabilities
     cdef readonly int async_fd
 
     cdef describe(self):
         cdef abi.ibv_device_attr attr
         check(ibv.query_device(self.context, &attr), "ibv_query_device")
         self.name = self.context.device.name.decode()
-        self.limits = Limits(
+        immediates = True, True
+        if self.context.device.transport_type == abi.IBV_TRANSPORT_IWARP:
+            transport, immediates = "iwarp", IWARP_IMMEDIATES.get(attr.vendor_id, (False, False))
+        elif self.port_attr(1).link_layer == abi.IBV_LINK_LAYER_ETHERNET:
+            transport = "roce"
+        else:
+            transport = "infiniband"
+        self.capabilities = Capabilities(
+            transport=transport,
+            send_immediates=immediates[0],
+            write_immediates=immediates[1],
+            atomics=attr.atomic_cap != 0,
+            datagrams=transport != "iwarp" and attr.max_ah > 0,
+            shared_receive_queues=attr.max_srq > 0,
+            dmabuf=self.has_dmabuf(),
             ports=attr.phys_port_cnt,
             queue_depth=attr.max_qp_wr,
             cq_size=attr.max_cqe,
-            sges=min(attr.max_sge, attr.max_sge_rd or attr.max_sge),
+            sges=attr.max_sge,
+            read_sges=min(attr.max_sge, attr.max_sge_rd or attr.max_sge),
             reads_out=attr.max_qp_init_rd_atom,
             reads_in=attr.max_qp_rd_atom,
-            atomics=attr.atomic_cap != 0,
         )
+
+    cdef bint has_dmabuf(self) except -1:
+        """No flag tells, so register a bad fd: only a provider that has dma-bufs looks at it."""
+        cdef bint is_looked_at = False
+        cdef abi.ibv_pd* pd
+        if self.name not in dmabuf_by_nic:
+            with nogil:
+                pd = ibv.alloc_pd(self.context)
+                if pd != NULL:
+                    is_looked_at = ibv.reg_dmabuf_mr(pd, 0, 1, 0, -1, 0) == NULL and errno == EBADF
+                    ibv.dealloc_pd(pd)
+            if pd == NULL:
+                return False
+            dmabuf_by_nic[self.name] = is_looked_at
+        return dmabuf_by_nic[self.name]
 
     cdef abi.ibv_port_attr port_attr(self, uint8_t port) except *:
         cdef abi.ibv_port_attr attr
@@ -85,13 +125,23 @@ cdef class Context:
             ethernet=attr.link_layer == abi.IBV_LINK_LAYER_ETHERNET,
             lid=attr.lid,
             mtu=128 << attr.active_mtu,
-            max_message=attr.max_msg_sz,
+            max_message=attr.max_msg_sz or USUAL_MAX_MESSAGE,
         )
+
+    def needs_grh(self, uint8_t port):
+        attr = self.port_attr(port)
+        return (
+            attr.link_layer == abi.IBV_LINK_LAYER_ETHERNET
+            or attr.flags & abi.IBV_QPF_GRH_REQUIRED != 0
+        )
+
+    def query_addresses(self, uint8_t port):
+        return addresses_of(self.query_gids(port), list_interfaces())
 
     def query_gids(self, uint8_t port):
         cdef size_t room = 1
         cdef ssize_t count
-        for number in range(1, self.limits.ports + 1):
+        for number in range(1, self.capabilities.ports + 1):
             room += self.port_attr(number).gid_tbl_len
         cdef abi.ibv_gid_entry* table = <abi.ibv_gid_entry*>created(
             calloc(room, sizeof(abi.ibv_gid_entry)), "calloc"
@@ -100,7 +150,7 @@ cdef class Context:
             count = ibv.query_gid_table(self.context, table, room, 0, sizeof(abi.ibv_gid_entry))
             if count < 0:
                 raise failure(count, "ibv_query_gid_table")
-            return [
+            gids = [
                 Gid(
                     index=table[i].gid_index,
                     raw=(<char*>table[i].gid.raw)[:16],
@@ -111,13 +161,13 @@ cdef class Context:
             ]
         finally:
             free(table)
+        return without_neighbours(gids, list_interfaces())
 
     def manual_lid(self, uint8_t port):
         return self.port_attr(port).lid
 
     def locked_memory_limit(self):
-        limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-        return None if limit == resource.RLIM_INFINITY else limit
+        return locked_memory_limit()
 
     def get_async_event(self):
         cdef abi.ibv_async_event event
@@ -131,24 +181,26 @@ cdef class Context:
 
     def alloc_pd(self):
         cdef Pd pd = Pd.__new__(Pd)
-        pd.pd = <abi.ibv_pd*>created(ibv.alloc_pd(self.context), "ibv_alloc_pd")
+        with nogil:
+            pd.pd = ibv.alloc_pd(self.context)
+        created(pd.pd, "ibv_alloc_pd")
         return pd
 
     def create_channel(self):
-        cdef Channel channel = Channel.__new__(Channel)
-        channel.wrap(<abi.ibv_comp_channel*>created(
-            ibv.create_comp_channel(self.context), "ibv_create_comp_channel"
-        ))
+        cdef CompChannel channel = CompChannel.__new__(CompChannel)
+        with nogil:
+            pointer = ibv.create_comp_channel(self.context)
+        channel.wrap(<abi.ibv_comp_channel*>created(pointer, "ibv_create_comp_channel"))
         return channel
 
-    def create_cq(self, int size, Channel channel not None):
+    def create_cq(self, int size, CompChannel channel not None):
         cdef Cq cq = Cq.__new__(Cq)
         # Spread the interrupts of many CQs, and of many processes, over the NIC's vectors.
         self.cqs_created += 1
-        vector = (os.getpid() + self.cqs_created) % max(self.context.num_comp_vectors, 1)
-        cq.wrap(<abi.ibv_cq*>created(
-            ibv.create_cq(self.context, size, NULL, channel.channel, vector), "ibv_create_cq"
-        ), channel)
+        cdef int vector = (os.getpid() + self.cqs_created) % max(self.context.num_comp_vectors, 1)
+        with nogil:
+            pointer = ibv.create_cq(self.context, size, NULL, channel.channel, vector)
+        cq.wrap(<abi.ibv_cq*>created(pointer, "ibv_create_cq"), channel)
         return cq
 
     def destroy(self):
@@ -156,70 +208,6 @@ cdef class Context:
         self.context = NULL
         if context != NULL:
             forget(context.cmd_fd, context.async_fd)
-            check(ibv.close_device(context), "ibv_close_device")
-
-
-cdef class Pd:
-    cdef abi.ibv_pd* pd
-
-    def register(self, size_t addr, size_t nbytes, int access):
-        cdef Mr mr = Mr.__new__(Mr)
-        cdef int code
-        with nogil:
-            mr.mr = ibv.reg_mr(self.pd, <void*>addr, nbytes, access)
-            code = errno
-        if mr.mr == NULL:
-            raise failure(code, "ibv_reg_mr")
-        mr.lkey = mr.mr.lkey
-        mr.rkey = mr.mr.rkey
-        return mr
-
-    def create_qp(self, Cq send_cq not None, Cq recv_cq not None, capacity, uint8_t port):
-        cdef abi.ibv_qp_init_attr init
-        cdef abi.ibv_qp_attr attr
-        cdef Qp qp = Qp.__new__(Qp)
-        memset(&init, 0, sizeof(init))
-        init.send_cq = send_cq.cq
-        init.recv_cq = recv_cq.cq
-        init.qp_type = abi.IBV_QPT_RC
-        init.cap = abi.ibv_qp_cap(
-            capacity.send_depth, capacity.recv_depth, capacity.send_sges, capacity.recv_sges,
-            capacity.inline,
-        )
-        qp.wrap(<abi.ibv_qp*>created(ibv.create_qp(self.pd, &init), "ibv_create_qp"), &init.cap)
-        memset(&attr, 0, sizeof(attr))
-        attr.port_num = port
-        # What a peer may do is decided by each region, not by the QP.
-        attr.qp_access_flags = (
-            abi.IBV_ACCESS_REMOTE_READ | abi.IBV_ACCESS_REMOTE_WRITE | abi.IBV_ACCESS_REMOTE_ATOMIC
-        )
-        try:
-            qp.move(
-                abi.IBV_QPS_INIT, &attr,
-                abi.IBV_QP_PKEY_INDEX | abi.IBV_QP_PORT | abi.IBV_QP_ACCESS_FLAGS,
-            )
-        except OSError:
-            qp.destroy()
-            raise
-        return qp
-
-    def destroy(self):
-        cdef abi.ibv_pd* pd = self.pd
-        self.pd = NULL
-        if pd != NULL:
-            check(ibv.dealloc_pd(pd), "ibv_dealloc_pd")
-
-
-cdef class Mr:
-    cdef abi.ibv_mr* mr
-    cdef readonly uint32_t lkey
-    cdef readonly uint32_t rkey
-
-    def destroy(self):
-        cdef abi.ibv_mr* mr = self.mr
-        cdef int result
-        self.mr = NULL
-        if mr != NULL:
             with nogil:
-                result = ibv.dereg_mr(mr)
-            check(result, "ibv_dereg_mr")
+                result = ibv.close_device(context)
+            check(result, "ibv_close_device")

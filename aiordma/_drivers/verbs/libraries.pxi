@@ -12,6 +12,7 @@ cdef struct Libibverbs:
     abi.ibv_context* (*open_device)(abi.ibv_device*) noexcept nogil
     int (*close_device)(abi.ibv_context*) noexcept nogil
     int (*fork_init)() noexcept nogil
+    int (*is_fork_initialized)() noexcept nogil
     int (*query_device)(abi.ibv_context*, abi.ibv_device_attr*) noexcept nogil
     int (*query_port)(abi.ibv_context*, uint8_t, abi.ibv_port_attr*) noexcept nogil
     ssize_t (*query_gid_table)(
@@ -22,6 +23,7 @@ cdef struct Libibverbs:
     abi.ibv_pd* (*alloc_pd)(abi.ibv_context*) noexcept nogil
     int (*dealloc_pd)(abi.ibv_pd*) noexcept nogil
     abi.ibv_mr* (*reg_mr)(abi.ibv_pd*, void*, size_t, int) noexcept nogil
+    abi.ibv_mr* (*reg_dmabuf_mr)(abi.ibv_pd*, uint64_t, size_t, uint64_t, int, int) noexcept nogil
     int (*dereg_mr)(abi.ibv_mr*) noexcept nogil
     abi.ibv_comp_channel* (*create_comp_channel)(abi.ibv_context*) noexcept nogil
     int (*destroy_comp_channel)(abi.ibv_comp_channel*) noexcept nogil
@@ -93,6 +95,7 @@ cdef load_libibverbs():
     bind(library, &ibv.open_device, "ibv_open_device", "IBVERBS_1.1")
     bind(library, &ibv.close_device, "ibv_close_device", "IBVERBS_1.1")
     bind(library, &ibv.fork_init, "ibv_fork_init", "IBVERBS_1.1")
+    bind(library, &ibv.is_fork_initialized, "ibv_is_fork_initialized", "IBVERBS_1.13")
     bind(library, &ibv.query_device, "ibv_query_device", "IBVERBS_1.1")
     bind(library, &ibv.query_port, "ibv_query_port", "IBVERBS_1.1")
     bind(library, &ibv.query_gid_table, "_ibv_query_gid_table", "IBVERBS_1.11")
@@ -101,6 +104,7 @@ cdef load_libibverbs():
     bind(library, &ibv.alloc_pd, "ibv_alloc_pd", "IBVERBS_1.1")
     bind(library, &ibv.dealloc_pd, "ibv_dealloc_pd", "IBVERBS_1.1")
     bind(library, &ibv.reg_mr, "ibv_reg_mr", "IBVERBS_1.1")
+    bind(library, &ibv.reg_dmabuf_mr, "ibv_reg_dmabuf_mr", "IBVERBS_1.12")
     bind(library, &ibv.dereg_mr, "ibv_dereg_mr", "IBVERBS_1.1")
     bind(library, &ibv.create_comp_channel, "ibv_create_comp_channel", "IBVERBS_1.0")
     bind(library, &ibv.destroy_comp_channel, "ibv_destroy_comp_channel", "IBVERBS_1.0")
@@ -112,9 +116,11 @@ cdef load_libibverbs():
     bind(library, &ibv.modify_qp, "ibv_modify_qp", "IBVERBS_1.1")
     bind(library, &ibv.query_qp, "ibv_query_qp", "IBVERBS_1.1")
     bind(library, &ibv.destroy_qp, "ibv_destroy_qp", "IBVERBS_1.1")
-    # Does nothing on kernels that copy pinned pages at fork; too late if the process has
-    # registered memory through another library, whose choice then stands.
-    ibv.fork_init()
+    # Fork protection hides registered pages from a child, and their heap neighbours too. Kernels
+    # that copy pinned pages at fork need none, but rdma-core before 51 would turn it on there.
+    # The call is too late if another library has registered memory, whose choice then stands.
+    if ibv.is_fork_initialized() != abi.IBV_FORK_UNNEEDED:
+        ibv.fork_init()
     ibv.loaded = True
 
 
@@ -148,7 +154,7 @@ cdef failure(int code, str verb):
 
 
 cdef check(int result, str verb):
-    """For verbs that return an errno, or -1 with errno set."""
+    """For verbs that return an errno, or -1 with errno set. Taking the GIL back keeps errno."""
     if result:
         raise failure(errno if result == -1 else result, verb)
 

@@ -1,6 +1,6 @@
 # Completion channels, CQs and QPs.
 
-cdef class Channel:
+cdef class CompChannel:
     cdef abi.ibv_comp_channel* channel
     cdef void** guard
     cdef dict cqs
@@ -33,15 +33,17 @@ cdef class Channel:
         if channel != NULL and is_gone(self.guard):  # made on a borrowed context, now closed
             os.close(self.fd)
         elif channel != NULL:
-            check(ibv.destroy_comp_channel(channel), "ibv_destroy_comp_channel")
+            with nogil:
+                result = ibv.destroy_comp_channel(channel)
+            check(result, "ibv_destroy_comp_channel")
 
 
-cdef class Cq(CqPort):
+cdef class Cq(DriverCq):
     cdef abi.ibv_cq* cq
     cdef void** guard
-    cdef Channel channel
+    cdef CompChannel channel
 
-    cdef wrap(self, abi.ibv_cq* cq, Channel channel):
+    cdef wrap(self, abi.ibv_cq* cq, CompChannel channel):
         self.cq = cq
         self.handle = <size_t>cq
         self.size = cq.cqe
@@ -72,7 +74,9 @@ cdef class Cq(CqPort):
     def destroy(self):
         cdef abi.ibv_cq* cq = self.unwrap()
         if cq != NULL and not is_gone(self.guard):
-            check(ibv.destroy_cq(cq), "ibv_destroy_cq")
+            with nogil:
+                result = ibv.destroy_cq(cq)
+            check(result, "ibv_destroy_cq")
 
 
 cdef set_transport(abi.ibv_qp_attr* attr, transport):
@@ -85,9 +89,13 @@ cdef set_transport(abi.ibv_qp_attr* attr, transport):
     attr.max_dest_rd_atomic = transport.reads_in
 
 
-cdef class Qp(QpPort):
+cdef class Qp(DriverQp):
     cdef abi.ibv_qp* qp
     cdef void** guard
+    cdef object lock  # so that no thread destroys it while another changes it
+
+    def __cinit__(self):
+        self.lock = threading.Lock()
 
     cdef wrap(self, abi.ibv_qp* qp, abi.ibv_qp_cap* cap):
         self.qp = qp
@@ -103,9 +111,12 @@ cdef class Qp(QpPort):
         self.modify(attr, mask | abi.IBV_QP_STATE)
 
     cdef modify(self, abi.ibv_qp_attr* attr, int mask):
-        if self.qp == NULL or is_gone(self.guard):
-            raise failure(EBADF, "ibv_modify_qp")
-        check(ibv.modify_qp(self.qp, attr, mask), "ibv_modify_qp")
+        with self.lock:
+            if self.qp == NULL or is_gone(self.guard):
+                raise failure(EBADF, "ibv_modify_qp")
+            with nogil:
+                result = ibv.modify_qp(self.qp, attr, mask)
+            check(result, "ibv_modify_qp")
 
     # How far a failed chain got does not matter: the engine keeps every buffer and fails the QP.
 
@@ -154,7 +165,10 @@ cdef class Qp(QpPort):
         self.move(abi.IBV_QPS_ERR, &attr, 0)
 
     def destroy(self):
-        cdef abi.ibv_qp* qp = self.qp
-        self.qp = NULL
-        if qp != NULL:
-            check(ibv.destroy_qp(qp), "ibv_destroy_qp")
+        cdef abi.ibv_qp* qp
+        with self.lock:
+            qp, self.qp = self.qp, NULL
+            if qp != NULL:
+                with nogil:
+                    result = ibv.destroy_qp(qp)
+                check(result, "ibv_destroy_qp")

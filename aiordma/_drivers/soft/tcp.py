@@ -1,4 +1,4 @@
-"""TCP on the loop: a link that carries frames, and a door that takes links."""
+"""TCP on the loop: a stream that carries frames, and a listener that takes such streams."""
 
 import errno
 import logging
@@ -23,7 +23,7 @@ def _tcp_socket(host: str) -> socket.socket:
     return socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
 
 
-class Link:
+class TcpStream:
     """Frames are pulled from `sources` as the socket takes them: a stalled peer costs nothing."""
 
     def __init__(self, loop: Loop, sock: socket.socket, peer: Endpoint) -> None:
@@ -47,7 +47,7 @@ class Link:
         loop.add_reader(sock.fileno(), self._read)
 
     @classmethod
-    def dial(cls, loop: Loop, peer: Endpoint) -> "Link":
+    def dial(cls, loop: Loop, peer: Endpoint) -> "TcpStream":
         sock = _tcp_socket(peer.host)
         code = sock.connect_ex(peer)
         link = cls(loop, sock, peer)
@@ -163,19 +163,19 @@ def greeted(frame: Frame) -> bytes:
     return bytes(frame.payload[len(GREETING) :])
 
 
-class Door:
+class TcpListener:
     """Listens, and hands over each link whose first frame comes in time."""
 
     def __init__(
         self,
         loop: Loop,
         address: Endpoint,
-        on_link: Callable[[Link, Frame], object],
+        on_link: Callable[[TcpStream, Frame], object],
         ipv6_only: bool = False,
     ) -> None:
         self._loop = loop
         self._on_link = on_link
-        self._strangers: dict[Link, Cancellable] = {}
+        self._strangers: dict[TcpStream, Cancellable] = {}
         self._pause: Cancellable | None = None
         self._socket = _tcp_socket(address.host)
         try:
@@ -205,17 +205,17 @@ class Door:
             self._loop.remove_reader(self._socket.fileno())
             self._pause = self._loop.call_later(0.25, self._watch)
             return
-        link = Link(self._loop, sock, Endpoint(*peer[:2]))
+        link = TcpStream(self._loop, sock, Endpoint(*peer[:2]))
         self._strangers[link] = self._loop.call_later(GREETING_SECONDS, lambda: self._drop(link))
         link.on_end = lambda _: self._drop(link)
         link.on_frame = lambda frame: self._admit(link, frame)
 
-    def _admit(self, link: Link, frame: Frame) -> None:
+    def _admit(self, link: TcpStream, frame: Frame) -> None:
         self._strangers.pop(link).cancel()
         link.on_end = lambda _: None
         self._on_link(link, frame)
 
-    def _drop(self, link: Link) -> None:
+    def _drop(self, link: TcpStream) -> None:
         self._strangers.pop(link).cancel()
         link.close()
 
@@ -226,6 +226,6 @@ class Door:
             self._pause.cancel()
         self._loop.remove_reader(self._socket.fileno())
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # as in `Link.close`
+            self._socket.shutdown(socket.SHUT_RDWR)  # as in `TcpStream.close`
         forget(self._socket.fileno())
         self._socket.close()

@@ -8,7 +8,7 @@ cdef extern from "<arpa/inet.h>" nogil:
     uint32_t ntohl(uint32_t)
 
 
-cdef class CqPort:
+cdef class DriverCq:
     cdef public size_t handle
     cdef public int size
     cdef public object owner
@@ -18,7 +18,7 @@ cdef class CqPort:
     cdef int c_arm(self) except? -1
 
 
-cdef class QpPort:
+cdef class DriverQp:
     cdef public size_t handle
     cdef public uint32_t qp_num
     cdef public object capacity

@@ -1,7 +1,7 @@
 """The hot path between the engine and a driver: post, poll and arm, on verbs' own structs.
 
 A driver in C overrides the `c_` methods. A driver in Python inherits them, and they translate to
-its `poll`, `arm`, `post_send` and `post_recv`; see ports.pyi. All return 0 or an errno, but for
+its `poll`, `arm`, `post_send` and `post_recv`; see hot_path.pyi. All return 0 or an errno, but for
 polling, which returns a count or a negative errno.
 """
 
@@ -22,7 +22,7 @@ cdef list scatter_list(ibv_sge* entries, int count):
     return [(entries[i].addr, entries[i].length, entries[i].lkey) for i in range(count)]
 
 
-cdef class CqPort:
+cdef class DriverCq:
     cdef int c_poll(self, int count, ibv_wc* entries) except? -1:
         cdef ibv_wc* entry = entries
         try:
@@ -49,7 +49,7 @@ cdef class CqPort:
         return 0
 
 
-cdef class QpPort:
+cdef class DriverQp:
     cdef int c_post_send(self, ibv_send_wr* chain) except? -1:
         try:
             while chain != NULL:

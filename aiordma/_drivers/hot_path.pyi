@@ -1,12 +1,12 @@
 from typing import Any, TypeAlias
 
-from .interface import Capacity, Route, Transport
+from .interface import Capacity, PathParams, Route
 
 _Sges: TypeAlias = list[tuple[int, int, int]]  # addr, length, lkey
 
 def view_of(addr: int, nbytes: int) -> memoryview: ...
 
-class CqPort:
+class DriverCq:
     handle: int
     size: int
     owner: Any
@@ -16,11 +16,11 @@ class CqPort:
     def poll(self, count: int) -> list[tuple[int, int, int, int, int | None, int]]: ...
     def arm(self) -> None: ...
 
-class QpPort:
+class DriverQp:
     handle: int
     qp_num: int
     capacity: Capacity
-    def connect(self, route: Route, transport: Transport) -> None: ...
+    def connect(self, route: Route, transport: PathParams) -> None: ...
     def to_error(self) -> None: ...
     def destroy(self) -> None: ...
     # Only a driver in Python has these. The target is address, rkey, compare or add, swap.
