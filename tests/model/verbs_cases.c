@@ -223,6 +223,7 @@ void a_key_dies_with_its_region(void)
 void retries_run_out_and_wake_a_sleeper(void)
 {
     connect_both();
+    CHECK(!post(IBV_WR_RDMA_WRITE, entry(&client, 1), 1) && !next_status(&client));
     CHECK(!ibv_destroy_qp(server.qp) && !post(IBV_WR_SEND, entry(&client, 1), 1));
     CHECK(next_status(&client) == IBV_WC_RETRY_EXC_ERR);
 }
