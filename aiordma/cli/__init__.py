@@ -8,9 +8,11 @@ import click
 
 from aiordma import RdmaError
 from aiordma.cli._bench import bench
+from aiordma.cli._check import check
 from aiordma.cli._devices import devices
 from aiordma.cli._doctor import doctor
 from aiordma.cli._lab import lab
+from aiordma.cli._ping import ping
 
 
 class _Group(click.Group):
@@ -34,5 +36,5 @@ def main() -> None:
     """
 
 
-for _command in (bench, devices, doctor, lab):
+for _command in (bench, check, devices, doctor, lab, ping):
     main.add_command(_command)

@@ -13,8 +13,13 @@ DESCRIPTIONS: dict[Kind, str] = {
 }
 
 
+def is_soft(name: str) -> bool:
+    """Whether it names the soft device, plain or with a profile."""
+    return name.partition(":")[0] == "soft"
+
+
 def kind_of(name: str) -> Kind:
-    if name == "soft":
+    if is_soft(name):
         return "tcp"
     # Older kernels hang rxe and siw on the Ethernet card that they borrow, so a bus device alone
     # proves nothing. Users can rename a device, but rxe keeps its `parent`.

@@ -1,4 +1,4 @@
-"""Tables and JSON, on standard output."""
+"""What the commands print."""
 
 import json
 from collections.abc import Sequence
@@ -15,3 +15,12 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a peer's text cannot forge lines or drive a terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def announce(host: str, port: int) -> None:
+    click.echo(f"Waiting for a client on {host} port {port}", err=True)

@@ -13,10 +13,12 @@ import anyio.to_thread
 import psutil
 import pytest
 from click.testing import CliRunner
-from helpers import PYTHON, on_soft
+from helpers import PYTHON, on_soft, turns
 
 import aiordma
 from aiordma.cli import main
+from aiordma.cli._bench import client, wire
+from aiordma.cli._bench.server import RECV_DEPTH, follow
 
 BENCH = [*PYTHON, "-m", "aiordma", "bench"]
 BRIEF = ["--seconds", "0.02"]
@@ -56,8 +58,8 @@ def test_with_no_arguments_it_starts_both_ends():
     prefix = [] if on_soft() else limited_to(8 << 20)
     result = subprocess.run([*prefix, *BENCH, *BRIEF], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    device = "soft (aiordma's stand-in over TCP" if on_soft() else "rxe0 (RDMA in software"
-    assert f"client: asyncio on {device}" in result.stdout
+    kind = "aiordma's stand-in over TCP" if on_soft() else "RDMA in software"
+    assert f"client: asyncio on {os.environ['AIORDMA_DEVICE']} ({kind}" in result.stdout
     assert "say nothing about an RDMA NIC" in result.stdout
     assert "[4/4] read bandwidth" in result.stderr
 
@@ -67,7 +69,7 @@ def test_with_no_arguments_it_starts_both_ends():
 def test_json_on_each_loop(loop):
     result = bench(*BRIEF, "--json", "--loop", loop, "--size", "4k", "--bulk-size", "100")
     report = json.loads(result.stdout)
-    end = {"device": "soft", "kind": "tcp", "loop": loop}
+    end = {"device": os.environ["AIORDMA_DEVICE"], "kind": "tcp", "loop": loop}
     assert all(report.pop(key) > 0 for key in FIGURES)
     assert report == {"client": end, "server": end, "size": 4096, "bulk_size": 100}
 
@@ -120,6 +122,30 @@ async def test_a_client_knows_another_kind_of_server():
     assert "is not an `aiordma bench --listen`" in result.stderr
 
 
+@pytest.mark.soft
+@pytest.mark.anyio
+@pytest.mark.one_loop
+async def test_paced_sends_never_outrun_a_slow_servers_receives(monkeypatch):
+    """With `rnr_retries=0`, as on iWARP, a send that finds no receive ends the connection."""
+    plan = wire.Plan(size=64, bulk_size=64, seconds=0.3, wants_pacing=True)
+    async with (
+        aiordma.listen("127.0.0.1", 0, recv_depth=RECV_DEPTH) as listener,
+        aiordma.connect("127.0.0.1", listener.port, rnr_retries=0) as ours,
+        listener.accept() as theirs,
+        anyio.create_task_group() as tasks,
+    ):
+        receive = theirs.recv
+
+        async def slowly():
+            await turns(20)
+            return await receive()
+
+        monkeypatch.setattr(theirs, "recv", slowly)
+        tasks.start_soon(follow, theirs, "asyncio")
+        report = await client.drive(ours, plan, "asyncio", lambda step: None)
+    assert report.messages_per_second > 0
+
+
 @pytest.mark.two_hosts
 def test_between_two_hosts():
     with started("lab-peer", *BENCH, "--listen", "0.0.0.0", "--port", "0") as server:
@@ -127,7 +153,11 @@ def test_between_two_hosts():
         result = bench(host, "--port", port_of(server), *BRIEF, "--bulk-size", "1k", "--json")
         assert server.wait() == 0
     server_end = json.loads(result.stdout)["server"]
-    assert server_end == {"device": "rxe0", "kind": "software", "loop": "asyncio"}
+    assert server_end == {
+        "device": os.environ["AIORDMA_DEVICE"],
+        "kind": "software",
+        "loop": "asyncio",
+    }
 
 
 @pytest.mark.verbs

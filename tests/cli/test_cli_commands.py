@@ -1,5 +1,6 @@
 """`aiordma` and `aiordma devices`, in this process."""
 
+import dataclasses
 import json
 import os
 import runpy
@@ -9,7 +10,8 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from aiordma.cli import _kinds, _options, main
+from aiordma import list_devices
+from aiordma.cli import _describe, _kinds, _options, main
 
 
 def aiordma(*words):
@@ -36,6 +38,15 @@ def test_version():
         ("bench --listen [::1]:7000", "[::1] --port 7000"),
         ("bench 127.0.0.1 --listen 127.0.0.1", "is for the client"),
         ("bench --listen 127.0.0.1 --json", "is for the client"),
+        ("check --only everything", "'wake-ups'"),
+        ("check --timeout nan", "not a duration"),
+        ("check 127.0.0.1:7000", "127.0.0.1 --port 7000"),
+        ("check --listen --only send", "is for the client"),
+        ("check --port 7000", "needs a HOST or --listen"),
+        ("ping 127.0.0.1", "Missing argument 'PORT'"),
+        ("ping 127.0.0.1:7000", "by itself: 127.0.0.1 7000"),
+        ("ping 127.0.0.1 7000 --count 0", "--count"),
+        ("ping 127.0.0.1 7000 --secret-file /no/such/file", "No such file"),
     ],
 )
 def test_a_wrong_option_is_a_usage_error(words, complaint):
@@ -58,14 +69,45 @@ def test_devices_says_that_soft_is_not_rdma():
 def test_devices_json():
     gid = {"index": 0, "type": "roce_v2", "address": "127.0.0.1"}
     port = {"number": 1, "active": True, "link": "ethernet", "mtu": 4096, "lid": 0, "gids": [gid]}
-    found = json.loads(aiordma("devices", "--json").stdout)["devices"]
-    assert found[-1] == {"name": "soft", "kind": "tcp", "ports": [port]}
+    port |= {"addresses": ["127.0.0.1"], "max_message": 1 << 30, "rate": None}
+    soft = json.loads(aiordma("devices", "--json").stdout)["devices"][-1]
+    assert soft.pop("capabilities") == dataclasses.asdict(list_devices()[-1].capabilities)
+    unknown = dict.fromkeys(["driver", "firmware", "model"])
+    assert soft == {"name": "soft", "kind": "tcp", "ports": [port], **unknown}
+
+
+def test_devices_that_are_alike_share_a_column_of_capabilities(monkeypatch):
+    soft = list_devices()[-1]
+    lesser = dataclasses.replace(soft.capabilities, atomics=False)
+    nics = [dataclasses.replace(soft, name=name, capabilities=lesser) for name in ("a0", "a1")]
+    monkeypatch.setattr("aiordma.list_devices", lambda: [*nics, soft])
+    rows = [line.split() for line in aiordma("devices").stdout.splitlines()]
+    assert ["CAPABILITY", "a0,a1", "soft"] in rows
+    assert ["atomics", "no", "yes"] in rows
+
+
+def test_a_nics_driver_and_firmware_come_from_sysfs(tmp_path, monkeypatch):
+    monkeypatch.setattr(_kinds, "SYSFS", tmp_path)
+    for name, text in {
+        "drivers/mlx5_core/module/version": "24.10",
+        "nic/fw_ver": "28.39.1002",
+        "nic/hca_type": "MT4129",
+        "nic/device/vendor": "0x15b3",
+        "nic/device/device": "0x1021",
+        "nic/ports/1/rate": "400 Gb/sec (4X NDR)",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    (tmp_path / "nic/device/driver").symlink_to(tmp_path / "drivers/mlx5_core")
+    facts = _describe.describe(dataclasses.replace(list_devices()[-1], name="nic"))
+    assert (facts.driver, facts.firmware) == ("mlx5_core 24.10", "28.39.1002")
+    assert (facts.model, facts.ports[0].rate) == ("MT4129 PCI 15b3:1021", "400 Gb/sec (4X NDR)")
 
 
 @pytest.mark.verbs
-def test_devices_says_that_soft_roce_is_software():
+def test_devices_says_that_the_labs_device_is_software():
     row = aiordma("devices").stdout.splitlines()[1].split()
-    assert row[:5] == ["rxe0", "software", "1", "active", "ethernet"]
+    assert row[:5] == [os.environ["AIORDMA_DEVICE"], "software", "1", "active", "ethernet"]
     assert os.environ["AIORDMA_LAB_ADDRESS"] in row
 
 
@@ -76,6 +118,7 @@ def test_devices_says_that_soft_roce_is_software():
         ("renamed", ["device", "parent"], "software"),
         ("siw0", ["device"], "software"),
         ("virtual", [], "software"),
+        ("soft:cxgb4", [], "tcp"),
     ],
 )
 def test_only_a_device_of_its_own_on_a_bus_is_hardware(name, entries, kind, tmp_path, monkeypatch):

@@ -2,12 +2,14 @@
 
 import os
 import subprocess
+from dataclasses import replace
+from ipaddress import ip_address
 
 import pytest
 from click.testing import CliRunner
 from helpers import PYTHON
 
-from aiordma import Gid, GidType, PortInfo
+from aiordma import Gid, GidType, list_devices
 from aiordma.cli import main
 from aiordma.cli._doctor import host, ports
 
@@ -55,34 +57,45 @@ def test_a_library_that_does_not_load(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("active", "ethernet", "gid_type", "cure"),
+    ("transport", "active", "addresses", "mtu", "cures"),
     [
-        (False, False, GidType.IB, "subnet manager"),
-        (True, False, GidType.IB, "ib_ipoib"),
-        (True, True, GidType.ROCE_V1, "Enable RoCE v2"),
+        ("infiniband", False, [], 4096, ["subnet manager"]),
+        ("infiniband", True, [], 4096, ["ib_ipoib"]),
+        ("infiniband", True, ["10.0.0.1"], 2048, []),
+        ("roce", True, ["fd00::"], 1024, ["Enable RoCE v2", "mtu 9000"]),
+        ("iwarp", True, [], 1024, ["ip address add"]),
+        ("iwarp", True, ["10.0.0.1"], 1024, []),
     ],
 )
-def test_ports_that_the_lab_cannot_make(active, ethernet, gid_type, cure):
-    port = PortInfo(number=1, active=active, ethernet=ethernet, lid=3, mtu=4096, max_message=1)
-    gid = Gid(index=0, raw=b"\xfd" + bytes(15), type=gid_type)
-    [found] = [finding.cure for finding in ports._check_port("x", port, [gid]) if finding.cure]
-    assert cure in found
+def test_ports_of_each_transport(transport, active, addresses, mtu, cures):
+    soft = list_devices()[-1]
+    port = replace(soft.ports[0], active=active, ethernet=transport != "infiniband", mtu=mtu)
+    gid_type = GidType.ROCE_V1 if transport == "roce" else GidType.IB
+    device = replace(
+        soft,
+        capabilities=replace(soft.capabilities, transport=transport),
+        gids={1: [Gid(index=0, raw=b"\xfd" + bytes(15), type=gid_type)]},
+        addresses={1: list(map(ip_address, addresses))},
+    )
+    found = [finding.cure for finding in ports._check_port(device, port) if finding.cure]
+    assert len(found) == len(cures)
+    assert all(cure in text for cure, text in zip(cures, found, strict=True))
 
 
 @pytest.mark.verbs
 def test_the_lab_is_healthy():
     status, text = doctor()
     assert status == 0, text
-    assert "rxe0 (RDMA in software" in text
+    assert f"{os.environ['AIORDMA_DEVICE']} (RDMA in software" in text
     assert os.environ["AIORDMA_LAB_ADDRESS"] in text
-    assert "ok transfer rxe0" in text
+    assert f"ok transfer {os.environ['AIORDMA_DEVICE']}" in text
 
 
 @pytest.mark.verbs
 def test_an_unknown_device():
     status, text = doctor("--device", "mlx5_9")
     assert status == 1
-    assert "one of: rxe0" in text
+    assert f"one of: {os.environ['AIORDMA_DEVICE']}" in text
 
 
 @pytest.mark.verbs

@@ -3,6 +3,9 @@
 The client sends a `Plan`, and the server answers `Ready` or `Refusal`. Three phases follow, each
 ended by the client's `END`: the server echoes; it counts, and reports the count; it waits while
 the client writes and reads its region.
+
+Where a send that finds no receive ends the connection, as on iWARP, `Plan` asks for pacing. If
+`Ready` agrees, the server sends a `CREDIT` for each `MESSAGES_PER_CREDIT` that it has counted.
 """
 
 from collections.abc import AsyncIterator
@@ -15,18 +18,21 @@ from aiordma import QP, RdmaError
 from aiordma._core.runtime import current_runtime
 
 from .._kinds import Kind, kind_of
+from .._options import MAX_SECONDS
 
 GREETING = b"aiordma bench 1\0"  # each end's private data
 END = b""
 MAX_SIZE = 4096  # a QP's default recv_size
 MAX_BULK_SIZE = 1 << 30
-MAX_SECONDS = 3600
+CREDIT = b"+"
+MESSAGES_PER_CREDIT = 32
 
 
 class Plan(msgspec.Struct):
     size: Annotated[int, msgspec.Meta(ge=1, le=MAX_SIZE)]
     bulk_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_BULK_SIZE)]
     seconds: Annotated[float, msgspec.Meta(gt=0, le=MAX_SECONDS)]
+    wants_pacing: bool = False
 
     @property
     def time_limit(self) -> float:
@@ -47,6 +53,7 @@ class End(msgspec.Struct):
 class Ready(msgspec.Struct, tag=True):
     server: End
     region: bytes
+    paced: bool = False
 
 
 class Refusal(msgspec.Struct, tag=True):

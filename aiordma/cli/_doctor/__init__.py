@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import click
 
+from .._kinds import is_soft
 from .._options import device_option
 from .finding import Finding, Verdict
 from .host import check_device_files, check_kernel, check_libraries, check_locked_memory
@@ -36,18 +37,18 @@ def doctor(device: str | None) -> None:
     if failures:
         click.echo(f"\n{failures} failed. Start with the first: the others may follow from it.")
         sys.exit(1)
-    click.echo("\nNothing failed. To try the link to another host, run `aiordma bench`.")
+    click.echo("\nNothing failed. To try the link to another host, run `aiordma check`.")
 
 
 def _examine(device: str) -> Iterator[Finding]:
-    if device == "soft":
+    if is_soft(device):
         yield Finding(
             Verdict.WARN,
             "devices",
             "the soft device is selected. It runs over TCP, and is not RDMA.",
             "To check RDMA, run `aiordma doctor --device hardware`.",
         )
-        yield check_transfer("soft")
+        yield check_transfer(device)
         return
     can_load = yield from check_libraries()
     nics = yield from check_kernel(None if device == "hardware" else device)

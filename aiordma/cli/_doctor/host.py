@@ -2,10 +2,11 @@
 
 import ctypes
 import os
-import re
 import resource
 from collections.abc import Generator
 from pathlib import Path
+
+from aiordma._drivers.verbs.host import may_exceed_locked_memory_limit
 
 from .._kinds import DESCRIPTIONS, SYSFS, kind_of
 from .finding import Finding, Verdict
@@ -15,7 +16,6 @@ _LIBRARIES = {
     "librdmacm.so.1": "`apt install librdmacm1` or `dnf install librdmacm`.",
 }
 _DEVICE_FILES = Path("/dev/infiniband")
-_CAP_IPC_LOCK = 1 << 14
 _TOO_LITTLE_MEMORY = 1 << 20  # a few connections, with nothing left for their data
 _AMPLE_MEMORY = 1 << 30
 
@@ -112,7 +112,7 @@ def check_locked_memory() -> Finding:
     if limit == resource.RLIM_INFINITY:
         return Finding(Verdict.OK, "locked memory", "unlimited")
     size = format_size(limit, binary=True)
-    if _may_exceed_limit():
+    if may_exceed_locked_memory_limit():
         return Finding(Verdict.OK, "locked memory", f"{size}, which CAP_IPC_LOCK lifts")
     if limit >= _AMPLE_MEMORY:
         return Finding(Verdict.OK, "locked memory", size)
@@ -124,11 +124,3 @@ def check_locked_memory() -> Finding:
         "/etc/security/limits.conf), LimitMEMLOCK=infinity under systemd, or "
         "`--ulimit memlock=-1` under Docker.",
     )
-
-
-def _may_exceed_limit() -> bool:
-    """The capability counts only in the first user namespace, which maps every id."""
-    effective = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
-    ids = Path("/proc/self/uid_map")
-    is_first = not ids.exists() or ids.read_text().split() == ["0", "0", "4294967295"]
-    return bool(is_first and effective and int(effective[1], 16) & _CAP_IPC_LOCK)

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator
 
-from aiordma import Gid, GidType, PortInfo, RdmaError
+from aiordma import DeviceInfo, Gid, GidType, PortInfo, RdmaError
 from aiordma._core.address import MTUS
 from aiordma._core.inventory import describe_nic
 from aiordma._drivers import verbs_driver
@@ -32,10 +32,12 @@ def _by_port(nic: str) -> list[list[Finding]]:
         device = describe_nic(verbs_driver, nic)
     except RdmaError as error:
         return [[Finding(Verdict.FAIL, "devices", str(error))]]
-    return [list(_check_port(nic, port, device.gids[port.number])) for port in device.ports]
+    return [list(_check_port(device, port)) for port in device.ports]
 
 
-def _check_port(nic: str, port: PortInfo, gids: list[Gid]) -> Iterator[Finding]:
+def _check_port(device: DeviceInfo, port: PortInfo) -> Iterator[Finding]:
+    nic, transport = device.name, device.capabilities.transport
+    addresses = ", ".join(map(str, device.addresses[port.number]))
     where = f"{nic} port {port.number}"
     interface = _interface(nic, port.number)
     if not port.active:
@@ -45,12 +47,27 @@ def _check_port(nic: str, port: PortInfo, gids: list[Gid]) -> Iterator[Finding]:
         yield Finding(Verdict.FAIL, "port state", f"{where} is down.", cure)
         return
     yield Finding(Verdict.OK, "port state", f"{where} is active")
-    roce = best_first([gid for gid in gids if gid.type is not GidType.IB])
-    if not port.ethernet:
-        yield _check_ipoib(nic, where, port.lid)
-    elif roce or not gids:  # an iWARP port's GID is no address
-        yield from _check_roce(where, interface, roce)
-    if port.ethernet and port.mtu < MTUS[-1]:
+    if addresses:
+        yield Finding(Verdict.OK, "address", f"{where} has {addresses}")
+    elif port.ethernet:
+        yield Finding(
+            Verdict.FAIL,
+            "address",
+            f"{where} has no routable IP address.",
+            f"`ip address add ADDRESS/PREFIX dev {interface}`. A container needs that interface "
+            "in its own network namespace, as with `--network host`.",
+        )
+    else:
+        yield Finding(
+            Verdict.WARN,
+            "address",
+            f"{where} has LID {port.lid} but no IPoIB address, so it connects only by QPAddress.",
+            "`modprobe ib_ipoib`, and give the new interface an IP address.",
+        )
+    is_roce = port.ethernet and transport != "iwarp"
+    if is_roce and addresses:
+        yield _check_gids(where, device.gids[port.number])
+    if is_roce and port.mtu < MTUS[-1]:
         yield Finding(
             Verdict.WARN,
             "MTU",
@@ -61,39 +78,15 @@ def _check_port(nic: str, port: PortInfo, gids: list[Gid]) -> Iterator[Finding]:
         yield Finding(Verdict.OK, "MTU", f"{where} has {port.mtu} bytes")
 
 
-def _check_roce(where: str, interface: str, gids: list[Gid]) -> Iterator[Finding]:
-    routable = [gid for gid in gids if not gid.ip.is_link_local]
-    if not routable:
-        yield Finding(
-            Verdict.FAIL,
-            "address",
-            f"{where} has no routable IP address.",
-            f"`ip address add ADDRESS/PREFIX dev {interface}`. A container needs that interface "
-            "in its own network namespace, as with `--network host`.",
-        )
-        return
-    addresses = ", ".join(dict.fromkeys(str(gid.ip) for gid in routable))
-    yield Finding(Verdict.OK, "address", f"{where} has {addresses}")
-    best = routable[0]
-    if best.type is GidType.ROCE_V2:
-        yield Finding(Verdict.OK, "GIDs", f"{where} has RoCE v2 at index {best.index}")
-    else:
-        yield Finding(
-            Verdict.WARN,
-            "GIDs",
-            f"{where} has only RoCE v1, which crosses no router and reaches no v2 peer.",
-            "Enable RoCE v2 in the NIC's driver or firmware.",
-        )
-
-
-def _check_ipoib(nic: str, where: str, lid: int) -> Finding:
-    if any((SYSFS / nic).glob("device/net/*")):
-        return Finding(Verdict.OK, "address", f"{where} has LID {lid} and an IPoIB interface")
+def _check_gids(where: str, gids: list[Gid]) -> Finding:
+    for gid in best_first(gids):
+        if gid.type is GidType.ROCE_V2 and not gid.ip.is_link_local:
+            return Finding(Verdict.OK, "GIDs", f"{where} has RoCE v2 at index {gid.index}")
     return Finding(
         Verdict.WARN,
-        "address",
-        f"{where} has no IPoIB interface, so other hosts can connect to it only by QPAddress.",
-        "`modprobe ib_ipoib`, and give the new interface an IP address.",
+        "GIDs",
+        f"{where} has only RoCE v1, which crosses no router and reaches no v2 peer.",
+        "Enable RoCE v2 in the NIC's driver or firmware.",
     )
 
 

@@ -19,7 +19,8 @@ def check_transfer(nic: str) -> Finding:
         return Finding(Verdict.FAIL, "transfer", f"on {nic}, {error}")
     except TimeoutError:
         detail = f"on {nic}, nothing arrived in {SECONDS} seconds."
-        return Finding(Verdict.FAIL, "transfer", detail, "Let UDP port 4791 through the firewall.")
+        cure = "Let RDMA through the firewall: UDP port 4791 for RoCE, and TCP for iWARP."
+        return Finding(Verdict.FAIL, "transfer", detail, cure)
     if not is_intact:
         detail = f"on {nic}, the data arrived changed."
         return Finding(Verdict.FAIL, "transfer", detail, "See the kernel log, and report it.")

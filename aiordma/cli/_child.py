@@ -1,26 +1,28 @@
-"""A bench's server in a child process that cannot outlive its parent."""
+"""A command's server in a child process that cannot outlive its parent."""
 
-import functools
 import logging
 import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from aiordma import PeerClosedError, RdmaError
 
-from .loops import run
-from .server import serve
+Announce = Callable[[str, int], object]  # told a server's host and port once it listens
 
 
 @contextmanager
-def local_peer(device: str | None, loop: str) -> Iterator[tuple[str, int]]:
-    """Gives the server's host and port."""
+def child_server(serve: Callable[..., object], *arguments: str | None) -> Iterator[tuple[str, int]]:
+    """Run `serve("127.0.0.1", 0, announce, *arguments)` there, and give what it announces."""
+    program = (
+        f"from {__name__} import main; from {serve.__module__} import {serve.__name__} as serve; "
+        "main(serve)"
+    )
     # -P and our own path: the child imports the same aiordma, whatever is in the working directory.
     with subprocess.Popen(
-        [sys.executable, "-P", "-c", f"import {__name__} as p; p.main()", device or "", loop],
+        [sys.executable, "-P", "-c", program, *(argument or "" for argument in arguments)],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -43,9 +45,8 @@ def _die_with_parent() -> None:
     os._exit(1)
 
 
-def main() -> None:
+def main(serve: Callable[..., object]) -> None:
     """Prints `PORT HOST`, or `error MESSAGE`."""
-    device, loop = sys.argv[1:]
     threading.Thread(target=_die_with_parent, daemon=True).start()
     # The parent warns of the soft device already.
     logging.getLogger("aiordma").addFilter(lambda record: "soft device" not in record.getMessage())
@@ -54,7 +55,7 @@ def main() -> None:
         print(port, host, flush=True)
 
     try:
-        run(loop, functools.partial(serve, "127.0.0.1", 0, device or None, loop, announce))
+        serve("127.0.0.1", 0, announce, *(argument or None for argument in sys.argv[1:]))
     except PeerClosedError:
         pass
     except RdmaError as error:
