@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 
+from .._errors import RdmaError
 from .interface import Driver
 from .verbs import driver as verbs_driver
 from .verbs import host_has_rdma
@@ -11,6 +12,7 @@ from .verbs.host import may_exceed_locked_memory_limit
 
 __all__ = [
     "host_has_rdma",
+    "is_soft",
     "may_exceed_locked_memory_limit",
     "select_driver",
     "soft_driver",
@@ -20,10 +22,21 @@ __all__ = [
 logger = logging.getLogger("aiordma")
 
 
-def soft_driver() -> Driver:
-    from .soft import driver
+def is_soft(name: str) -> bool:
+    """Whether a device name is `soft` or `soft:PROFILE`."""
+    return name.partition(":")[0] == "soft"
 
-    return driver
+
+def soft_driver(name: str = "soft") -> Driver:
+    from .soft import drivers
+    from .soft.profiles import NIC_PROFILES
+
+    if name not in drivers:
+        raise RdmaError(
+            f"the soft device has no profile {name.removeprefix('soft:')!r}. "
+            f"Use soft, or one of {', '.join(NIC_PROFILES)}."
+        )
+    return drivers[name]
 
 
 @functools.cache
@@ -42,6 +55,6 @@ def select_driver(name: str | None) -> tuple[Driver, str | None]:
     if not name and not host_has_rdma():
         _warn_of_soft_device()
         name = "soft"
-    if name == "soft":
-        return soft_driver(), name
+    if name and is_soft(name):
+        return soft_driver(name), name
     return verbs_driver, None if not name or name == "hardware" else name

@@ -29,7 +29,8 @@ def _qp_under(connection: object) -> QP:
 class Faults:
     """The controls of the soft NIC under a `Device`.
 
-    All soft devices on one loop share that NIC, and its faults last until the last of them closes.
+    All soft devices of one name on a loop share that NIC, and its faults last until the last of
+    them closes.
 
     Each `qp` is a `QP`, or what runs on one: a `messages.Connection`, an RPC client or
     `rpc.current_connection()`, or a stream, transport or `StreamWriter` from `aiordma.streams`.
@@ -52,11 +53,11 @@ class Faults:
         return port
 
     def set_quirks(self, *quirks: Quirk) -> None:
-        """Have exactly these quirks from now on."""
+        """Have exactly these quirks from now on, beside those of the device's profile."""
         for quirk in quirks:
             if not isinstance(quirk, Quirk):
                 raise TypeError(f"expected a Quirk, not {quirk!r}")
-        self._nic.behaviour.quirks = frozenset(one for several in quirks for one in several)
+        self._nic.behaviour.quirks = self._nic.profile.quirks.union(*quirks)
 
     def vary_timing(self, seed: int | None = None) -> int:
         """Delay completions and events by some loop turns, as `seed` decides. Prints the seed."""
@@ -132,5 +133,5 @@ class Faults:
         self._nic.locked.limit = None if nbytes is None else byte_count("nbytes", nbytes)
 
     def limit_message_size(self, nbytes: int | str) -> None:
-        """Lower the port's message limit (1 GiB), for QPs made from now on."""
-        self._nic.max_message = byte_count("nbytes", nbytes, 8, 1 << 30)
+        """Lower the port's message limit, for QPs made from now on."""
+        self._nic.max_message = byte_count("nbytes", nbytes, 8, self._nic.profile.max_message)

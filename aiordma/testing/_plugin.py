@@ -10,9 +10,14 @@ import pytest
 
 from .._core.device import Device, open_device
 from .._core.qp import QP
+from .._drivers import is_soft, soft_driver
 from .._drivers.soft.nic import SoftContext
+from .._drivers.soft.profiles import NIC_PROFILES
+from .._errors import RdmaError
 from ._faults import Faults
 from ._pairs import connected_pair
+
+_DEVICE_NAME = pytest.StashKey[str]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -20,7 +25,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--rdma-device",
         metavar="NAME",
-        help="the device for aiordma's fixtures: a NIC, hardware or soft "
+        help="the device for aiordma's fixtures: a NIC, hardware, soft or soft:PROFILE. With "
+        "several, separated by commas, or soft:all, each test runs on each "
         "(default: AIORDMA_DEVICE, or else soft)",
     )
     group.addoption(
@@ -31,19 +37,52 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-def _device_name(config: pytest.Config) -> str:
-    return str(config.getoption("rdma_device") or os.environ.get("AIORDMA_DEVICE") or "soft")
+def _device_names(config: pytest.Config) -> list[str]:
+    wanted = config.getoption("rdma_device") or os.environ.get("AIORDMA_DEVICE") or ""
+    names: list[str] = []
+    for name in wanted.replace(",", " ").split():
+        names += NIC_PROFILES if name == "soft:all" else [name]
+    return list(dict.fromkeys(names)) or ["soft"]
 
 
-def pytest_report_header(config: pytest.Config) -> str:
-    name = _device_name(config)
-    return f"aiordma: device {name}" + (" (TCP, not RDMA)" if name == "soft" else "")
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("rdma_device"):
+        for name in filter(is_soft, _device_names(config)):
+            try:
+                soft_driver(name)
+            except RdmaError as error:
+                raise pytest.UsageError(f"--rdma-device: {error}") from None
+
+
+def pytest_report_header(config: pytest.Config) -> list[str]:
+    return [
+        f"aiordma: device {name}" + (" (TCP, not RDMA)" if is_soft(name) else "")
+        for name in _device_names(config)
+    ]
+
+
+def _chooses_its_device(metafunc: pytest.Metafunc) -> bool:
+    for mark in metafunc.definition.iter_markers("parametrize"):
+        names = mark.args[0] if mark.args else mark.kwargs["argnames"]
+        if "rdma_device" in (names.replace(",", " ").split() if isinstance(names, str) else names):
+            return True
+    return False
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    names = _device_names(metafunc.config)
+    if (
+        len(names) > 1
+        and "rdma_device" in metafunc.fixturenames
+        and not _chooses_its_device(metafunc)
+    ):
+        metafunc.parametrize("rdma_device", names, indirect=True)
 
 
 @asynccontextmanager
 async def _checked_device(name: str, seed: int | None) -> AsyncIterator[Device]:
     async with open_device(name) as device:
-        if seed is not None and device.name == "soft":
+        if seed is not None and is_soft(device.name):
             Faults(device).vary_timing(seed)
         resources = device._runtime.resources
         before = set(resources)
@@ -61,7 +100,7 @@ async def _checked_device(name: str, seed: int | None) -> AsyncIterator[Device]:
 async def _device_fixture(
     request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch
 ) -> AsyncIterator[Device]:
-    name = _device_name(request.config)
+    name = request.node.stash[_DEVICE_NAME]
     monkeypatch.setenv("AIORDMA_DEVICE", name)  # for the code under test, and its subprocesses
     async with _checked_device(name, request.config.getoption("rdma_seed")) as device:
         yield device
@@ -120,6 +159,7 @@ def _on_the_tests_loop(request: pytest.FixtureRequest, name: str) -> Any:
 @pytest.fixture
 def rdma_device(request: pytest.FixtureRequest) -> Any:
     """An open `Device`, also made the default. Fails a test that leaks a resource or an ack."""
+    request.node.stash[_DEVICE_NAME] = getattr(request, "param", _device_names(request.config)[0])
     return _on_the_tests_loop(request, "rdma_device")
 
 
@@ -132,6 +172,6 @@ def qp_pair(request: pytest.FixtureRequest, rdma_device: Device) -> Any:
 @pytest.fixture
 def rdma_faults(rdma_device: Device) -> Faults:
     """The soft device's `Faults`. On a real device the test is skipped."""
-    if rdma_device.name != "soft":
+    if not is_soft(rdma_device.name):
         pytest.skip("faults need the soft device")
     return Faults(rdma_device)

@@ -51,6 +51,7 @@ class SoftCq(DriverCq):
         self.unacked = 0
         self.event_is_on_its_way = False
         self.is_armed = False
+        self.has_advanced = True  # an entry has been taken since the last arm
         self._nic = nic
         self._behaviour = nic.behaviour
         self._channel = channel
@@ -94,6 +95,9 @@ class SoftCq(DriverCq):
             raise os_error(errno.EALREADY, "ibv_req_notify_cq")  # faults on some NICs
         if self.event_is_on_its_way:
             return
+        if self._nic.profile.must_poll_between_arms and not self.has_advanced:
+            raise os_error(errno.EALREADY, "ibv_req_notify_cq")
+        self.has_advanced = False
         if Quirk.DEFERRED_ARM in quirks and self._was_ever_armed:
             self._arm_is_deferred = True
         else:
@@ -111,6 +115,7 @@ class SoftCq(DriverCq):
             completion, slots, freed = self.entries.popleft()
             slots.free += freed
             polled.append(completion)
+            self.has_advanced = True
         if self._arm_is_deferred:
             self._arm_now()
         return polled

@@ -1,4 +1,4 @@
-"""Connecting soft QPs by hand. A GID is an IP address, and a LID a TCP port.
+"""Connecting soft QPs by hand. A GID holds an IP address, and a LID is a TCP port.
 
 Each QP dials a link for its own requests, which the other NIC answers once its QP is connected.
 """
@@ -14,13 +14,27 @@ from .qp import SoftQp
 from .tcp import TcpListener, TcpStream, greeted
 
 MAX_EARLY_LINKS = 4  # for one QP that is not connected yet
+# The default subnet prefix and the first half of a GUID, which an IPv4 address completes.
+_INFINIBAND_PREFIX = IPv6Address("fe80::200:0:0:0").packed[:12]
 
 
-def own_gid() -> Gid:
+def roce_gid() -> Gid:
     address = ip_address(os.environ.get("AIORDMA_SOFT_ADDRESS", "127.0.0.1"))
     if isinstance(address, IPv4Address):
         address = IPv6Address(f"::ffff:{address}")
     return Gid(index=0, raw=address.packed, type=GidType.ROCE_V2)
+
+
+def infiniband_gid() -> Gid:
+    address = roce_gid().ip
+    raw = _INFINIBAND_PREFIX + address.packed if address.version == 4 else address.packed
+    return Gid(index=0, raw=raw, type=GidType.IB)
+
+
+def _host_in(gid: bytes) -> str:
+    if gid.startswith(_INFINIBAND_PREFIX):
+        return str(IPv4Address(gid.removeprefix(_INFINIBAND_PREFIX)))
+    return str(Gid(index=0, raw=gid, type=GidType.ROCE_V2).ip)
 
 
 class ManualConnections:
@@ -33,13 +47,12 @@ class ManualConnections:
     def lid(self) -> int:
         if self._tcp_listener is None:
             self._tcp_listener = TcpListener(
-                self._loop, Endpoint(str(own_gid().ip), 0), self._on_link
+                self._loop, Endpoint(str(roce_gid().ip), 0), self._on_link
             )
         return self._tcp_listener.address.port
 
     def connect(self, qp: SoftQp, route: Route) -> None:
-        host = Gid(index=0, raw=route.remote_gid, type=GidType.ROCE_V2).ip
-        link = TcpStream.dial(self._loop, Endpoint(str(host), route.remote_lid))
+        link = TcpStream.dial(self._loop, Endpoint(_host_in(route.remote_gid), route.remote_lid))
         qp.requester.link = link  # so that destroying the QP closes it
 
         def on_ready(frame: Frame) -> None:

@@ -104,8 +104,10 @@ class KeyTable:
             return None
         return views[0] if len(views) == 1 else b"".join(views)
 
-    def scatter(self, sges: Sges, offset: int, data: bytes | memoryview) -> bool:
-        views = self._views(sges, offset, len(data), LOCAL_WRITE)
+    def scatter(
+        self, sges: Sges, offset: int, data: bytes | memoryview, access: int = LOCAL_WRITE
+    ) -> bool:
+        views = self._views(sges, offset, len(data), access)
         for view in views or ():
             view[:] = data[: len(view)]
             data = data[len(view) :]

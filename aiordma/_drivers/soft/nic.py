@@ -4,46 +4,31 @@ import errno
 import itertools
 
 from ..._loops import Loop
-from ..interface import Capabilities, Capacity, Gid, IPAddress, PortInfo
+from ..interface import Capacity, Gid, GidType, IPAddress, PortInfo
 from .cq import SoftChannel, SoftCq
 from .events import EventQueue, os_error
-from .manual import ManualConnections, own_gid
+from .manual import ManualConnections, infiniband_gid, roce_gid
 from .memory import KeyTable, LockedMemory, SoftMr
+from .profiles import Profile
 from .qp import SoftQp
 from .quirks import Behaviour
-from .responder import MAX_QUEUE_DEPTH
 
-MAX_INLINE = 96  # less than aiordma asks for at first, as on many NICs
+_IWARP_GID = Gid(index=0, raw=b"\x02\0\0\0\0\x01".ljust(16, b"\0"), type=GidType.IB)  # a MAC
 _numbers = itertools.count()
 
 
 class SoftContext:
-    name = "soft"
-    capabilities = Capabilities(
-        transport="roce",
-        send_immediates=True,
-        write_immediates=True,
-        datagrams=False,
-        shared_receive_queues=False,
-        dmabuf=False,
-        ports=1,
-        queue_depth=MAX_QUEUE_DEPTH,
-        cq_size=1 << 20,
-        sges=4,
-        read_sges=4,
-        reads_out=16,
-        reads_in=16,
-        atomics=True,
-    )
-
-    def __init__(self, loop: Loop | None) -> None:
-        self.max_message = 1 << 30
+    def __init__(self, profile: Profile, loop: Loop | None) -> None:
+        self.profile = profile
+        self.name = profile.name
+        self.capabilities = profile.capabilities
+        self.max_message = profile.max_message
         self.locked = LockedMemory()
         self.qps: dict[int, SoftQp] = {}
         self.would_have_hung: list[str] = []
         self.async_fd = -1
         if loop is not None:
-            self.behaviour = Behaviour(loop)
+            self.behaviour = Behaviour(loop, profile.quirks)
             self.manual = ManualConnections(loop, self.qps)
             self.events = EventQueue[tuple[int, int]]()
             self.async_fd = self.events.fd
@@ -52,21 +37,29 @@ class SoftContext:
         return 2 + next(_numbers) % ((1 << 24) - 2)
 
     def query_port(self, port: int) -> PortInfo:
+        is_infiniband = self.profile.transport == "infiniband"
         return PortInfo(
-            number=1, active=True, ethernet=True, lid=0, mtu=4096, max_message=self.max_message
+            number=1,
+            active=True,
+            ethernet=not is_infiniband,
+            lid=1 if is_infiniband else 0,
+            mtu=1024 if self.profile.is_iwarp else 4096,
+            max_message=self.max_message,
         )
 
     def query_gids(self, port: int) -> list[Gid]:
-        return [own_gid()]
+        if self.profile.is_iwarp:
+            return [_IWARP_GID]
+        return [infiniband_gid() if self.profile.transport == "infiniband" else roce_gid()]
 
     def query_addresses(self, port: int) -> list[IPAddress]:
-        return [own_gid().ip]
+        return [roce_gid().ip]
 
     def needs_grh(self, port: int) -> bool:
-        return True
+        return self.profile.transport != "infiniband"
 
     def manual_lid(self, port: int) -> int:
-        return self.manual.lid()
+        return 0 if self.profile.is_iwarp else self.manual.lid()
 
     def locked_memory_limit(self) -> int | None:
         return self.locked.limit
@@ -110,7 +103,7 @@ class SoftPd:
         if (
             max(capacity.send_depth, capacity.recv_depth) > capabilities.queue_depth
             or max(capacity.send_sges, capacity.recv_sges) > capabilities.sges
-            or capacity.inline > MAX_INLINE
+            or capacity.inline > self._nic.profile.inline
         ):
             raise os_error(errno.EINVAL, "ibv_create_qp")
         return SoftQp(self._nic, self._keys, send_cq, recv_cq, capacity)

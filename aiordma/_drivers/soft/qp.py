@@ -2,6 +2,7 @@
 
 import errno
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..._errors import Status
@@ -48,11 +49,13 @@ class SoftQp(DriverQp):
         self.handle = self.qp_num = nic.new_number()
         self.capacity = capacity
         self.keys = keys
+        self.profile = nic.profile
         self.behaviour = nic.behaviour
         self.requester = Requester(self)
         self.responder = Responder(self)
         self.route: Route | None = None
         self.is_broken = False
+        self.on_break: Callable[[], object] = lambda: None
         self.is_holding = False
         self.planned_failures: dict[int, int] = {}  # statuses, by the count of requests posted
         self.requests_posted = 0
@@ -76,9 +79,17 @@ class SoftQp(DriverQp):
         self.responder.rnr_delay = transport.rnr_delay
 
     def connect(self, route: Route, transport: PathParams) -> None:
+        if self.profile.is_iwarp or (route.gid_index is None and self._nic.needs_grh(route.port)):
+            raise os_error(errno.EINVAL, "ibv_modify_qp")
         self.start(transport)
         self.route = route
         self._nic.manual.connect(self, route)
+
+    def supports(self, kind: int, has_imm: bool) -> bool:
+        """Whether the NIC has this kind of request, to post or to serve."""
+        if kind > frames.READ:
+            return self.profile.atomics
+        return not has_imm or kind == frames.WRITE or self.profile.immediates == "all"
 
     def on_frame(self, frame: Frame) -> None:
         if frame.kind >= frames.ACK:
@@ -101,8 +112,11 @@ class SoftQp(DriverQp):
         kind, completion_opcode, has_imm = _OPCODES[opcode]
         if self.requester.transport is None and not self.is_broken:
             raise os_error(errno.EINVAL, "ibv_post_send")
-        if len(sges) > self.capacity.send_sges or (
-            flags & INLINE and nbytes > self.capacity.inline
+        if (
+            not self.supports(kind, has_imm)
+            or len(sges) > self.capacity.send_sges
+            or (kind == frames.READ and len(sges) > self.profile.read_sges)
+            or (flags & INLINE and nbytes > self.capacity.inline)
         ):
             raise os_error(errno.EINVAL, "ibv_post_send")
         self._send_slots.take("ibv_post_send")
@@ -182,6 +196,7 @@ class SoftQp(DriverQp):
             self._nic.events.put((event, self.handle))
         self.responder.flush()
         self.requester.flush()
+        self.on_break()
 
     def to_error(self) -> None:
         # Some NICs make these flush entries while they are polled, and raise no event for them.
@@ -201,5 +216,6 @@ class SoftQp(DriverQp):
             cq.qps.discard(self)
             # As on mlx5, its unpolled completions go with it.
             cq.entries = deque(entry for entry in cq.entries if entry[0][5] != self.qp_num)
+            cq.has_advanced = True  # a NIC that leaves them has them polled, and skipped
             if cq.is_armed and Quirk.EVENT_AT_DESTROY in self.behaviour.quirks:
                 cq.fire()

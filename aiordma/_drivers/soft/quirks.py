@@ -33,9 +33,9 @@ class Quirk(enum.Flag):
 class Behaviour:
     """The quirks and the timing of one soft NIC."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, quirks: frozenset[Quirk]) -> None:
         self.loop = loop
-        self.quirks: frozenset[Quirk] = frozenset()  # a set, as a Flag is slow to test
+        self.quirks = quirks  # a set, as a Flag is slow to test
         self.chance: random.Random | None = None
 
     def after_turns(self, turns: int, callback: Callback) -> None:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from ..._errors import Status
 from ..._loops import Cancellable
-from ..interface import RNR_DELAYS, PathParams
+from ..interface import RNR_DELAYS, Access, PathParams
 from . import frames
 from .frames import MAX_PAYLOAD, OPERANDS, Frame, ProtocolViolation
-from .memory import Sges
+from .memory import LOCAL_WRITE, Sges
 from .tcp import TcpStream
 
 if TYPE_CHECKING:
@@ -40,6 +40,8 @@ class Requester:
         self.link: TcpStream | None = None
         self.transport: PathParams | None = None
         self._qp = qp
+        # On iWARP, a read's data comes back as a remote write.
+        self._sink_access = int(Access.REMOTE_WRITE) if qp.profile.is_iwarp else LOCAL_WRITE
         self._unsent: deque[Request] = deque()
         self._unanswered: deque[Request] = deque()
         self._next_psn = 0
@@ -122,7 +124,8 @@ class Requester:
         end = request.answered + len(frame.payload)
         if request.kind < frames.READ or not self._unanswered or end > request.nbytes:
             raise ProtocolViolation("data that was not asked for")
-        if not self._qp.keys.scatter(request.sges, request.answered, frame.payload):
+        keys = self._qp.keys
+        if not keys.scatter(request.sges, request.answered, frame.payload, self._sink_access):
             self._fail_oldest(Status.LOC_PROT_ERR)
             return
         request.answered = end
@@ -137,6 +140,8 @@ class Requester:
             self.go_unheard()
         elif frame.status != Status.RNR_RETRY_EXC_ERR or self._timer or not 0 < frame.imm < 32:
             raise ProtocolViolation("a refusal that makes no sense")
+        elif self._qp.profile.is_iwarp:  # the peer is a soft device of another kind
+            self._fail_oldest(Status.REM_OP_ERR)
         elif self.transport.rnr_retries <= self._rnr_naks and self.transport.rnr_retries < 7:
             self._fail_oldest(Status.RNR_RETRY_EXC_ERR)
         else:

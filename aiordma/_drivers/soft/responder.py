@@ -10,12 +10,12 @@ from ..interface import Access, AsyncEvent
 from . import frames
 from .frames import MAX_PAYLOAD, OPERANDS, Frame, ProtocolViolation
 from .memory import Sges
+from .profiles import MAX_QUEUE_DEPTH
 from .tcp import TcpStream
 
 if TYPE_CHECKING:
     from .qp import SoftQp
 
-MAX_QUEUE_DEPTH = 1 << 15
 _READ, _WRITE, _ATOMIC = map(int, (Access.REMOTE_READ, Access.REMOTE_WRITE, Access.REMOTE_ATOMIC))
 _atomically = threading.Lock()  # loops on several threads may register the same memory
 
@@ -49,7 +49,9 @@ class Responder:
         if len(self._responses) > MAX_QUEUE_DEPTH:
             raise ProtocolViolation("more requests than a send queue holds")
         self._awaits_resend = False
-        if frame.kind == frames.READ:
+        if not self._qp.supports(frame.kind, frame.has_imm):
+            self._refuse(Status.REM_INV_REQ_ERR, AsyncEvent.QP_REQ_ERR)
+        elif frame.kind == frames.READ:
             self._read(frame)
         elif frame.kind > frames.READ:
             self._atomic(frame)
@@ -63,10 +65,7 @@ class Responder:
             raise ProtocolViolation("more data than it had announced")
         takes_a_receive = first.kind == frames.SEND or first.has_imm
         if takes_a_receive and not self.receives:
-            self._awaits_resend = True
-            self._responses.append(
-                Frame(frames.NAK, False, Status.RNR_RETRY_EXC_ERR, self._psn, imm=self.rnr_delay)
-            )
+            self._report_no_receive()
             return
         if not (self._receive if first.kind == frames.SEND else self._write)(first, frame):
             return
@@ -81,6 +80,15 @@ class Responder:
             imm = first.imm if first.has_imm else None
             wr_id, _ = self.receives.popleft()
             self._qp.complete_receive(wr_id, Status.SUCCESS, first.kind == frames.WRITE, end, imm)
+
+    def _report_no_receive(self) -> None:
+        if self._qp.profile.is_iwarp:
+            self._refuse(Status.REM_OP_ERR, AsyncEvent.QP_FATAL)
+            return
+        self._awaits_resend = True
+        self._responses.append(
+            Frame(frames.NAK, False, Status.RNR_RETRY_EXC_ERR, self._psn, imm=self.rnr_delay)
+        )
 
     def _receive(self, first: Frame, frame: Frame) -> bool:
         wr_id, sges = self.receives[0]

@@ -41,6 +41,7 @@ class TcpStream:
         self._output = bytearray()
         self._awaits_room = False
         self._write_error = 0
+        self._is_finishing = False
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         close_in_children(sock.fileno())
@@ -67,6 +68,11 @@ class TcpStream:
         """Both ends hear nothing more, not even a close."""
         self.send(Frame(SILENCE))
         self._fall_silent()
+
+    def finish(self) -> None:
+        """Send what is left, then close our half. The stream ends when the peer closes its own."""
+        self._is_finishing = True
+        self.flush()
 
     def cut(self) -> None:
         with suppress(OSError):
@@ -107,6 +113,9 @@ class TcpStream:
             except OSError as error:
                 self._write_error = error.errno or 0  # read on: what arrived is still delivered
         self._watch_for_room(bool(output or may_have_more) and not self._write_error)
+        if self._is_finishing and not self._awaits_room:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
 
     def _watch_for_room(self, watch: bool) -> None:
         if watch != self._awaits_room:
