@@ -101,20 +101,24 @@ def why_nothing_is_unsupported(actor: Nic, target: Nic) -> str | None:
 
 async def unsupported(trial: Trial) -> None:
     qp = await trial.connect()
-    trial.doing = "a send after the refusals"
     if not trial.acts:
+        trial.doing = "the send after the refusals"
         await trial.expose(qp, blank(8))
         verify(trial.doing, await qp.recv(), b"still here")
         return
     remote = await trial.remote()
     capabilities = qp.device.capabilities
     if not capabilities.send_immediates:
-        with raises(UnsupportedError, "a send with an immediate"):
+        trial.doing = "a send with an immediate"
+        with raises(UnsupportedError, trial.doing):
             await qp.send(b"refused", imm=1)
     if not capabilities.write_immediates:
-        with raises(UnsupportedError, "a write with an immediate"):
+        trial.doing = "a write with an immediate"
+        with raises(UnsupportedError, trial.doing):
             await qp.write(bytes(8), remote, imm=1)
     if not capabilities.atomics:
-        with raises(UnsupportedError, "an atomic"):
+        trial.doing = "an atomic"
+        with raises(UnsupportedError, trial.doing):
             await qp.fetch_add(remote, 1)
+    trial.doing = "a send after the refusals"
     await qp.send(b"still here")
