@@ -14,6 +14,7 @@ CHECKS = (
     Check("scatter-gather", transfers.scatter_gather),
     Check("large", transfers.large),
     Check("batches", transfers.batches),
+    Check("read-then-send", transfers.read_then_send),
     Check("protection", transfers.protection),
     Check("send-immediate", optional.send_immediate, unless("send_immediates")),
     Check("write-immediate", optional.write_immediate, unless("write_immediates")),

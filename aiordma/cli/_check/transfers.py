@@ -73,6 +73,7 @@ async def _post_receives(trial: Trial, sizes: Sequence[int]) -> None:
             local, view = await _hold(qp, held, data if trial.acts else blank(len(data)), memory)
             for first in range(0, len(slots.spans), depth):
                 spans = slots.spans[first : first + depth]
+                trial.doing = f"posting receives of {length(spans[0])} bytes and up into {memory}"
                 receives = [] if trial.acts else [qp.post_recv(local[span]) for span in spans]
                 await trial.meet()
                 for index, span in enumerate(spans):
@@ -192,6 +193,24 @@ async def batches(trial: Trial) -> None:
         for here, there in zip(offsets, reversed(offsets), strict=True)
     )
     verify("what read_many read", local.view, data)
+
+
+async def read_then_send(trial: Trial) -> None:
+    """A read is done only once its data is there, even if a later send completes before it."""
+    qp = await trial.connect()
+    data = pattern(min(trial.session.large, 4 << 20), "order")
+    if not trial.acts:
+        await trial.expose(qp, data, Access.REMOTE_READ)
+        return
+    local, remote = await trial.region(qp, blank(len(data))), await trial.remote()
+    trial.doing = "a read with a send behind it"
+
+    async def read_and_verify() -> None:
+        await qp.read(local, remote)
+        verify(f"the end of {trial.doing}", local.view[-64:], data[-64:])
+        verify(trial.doing, local.view, data)
+
+    await trial.together([read_and_verify(), qp.send(b"behind")])
 
 
 async def protection(trial: Trial) -> None:
