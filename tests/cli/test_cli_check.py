@@ -93,10 +93,10 @@ def corrupt_what_arrives(monkeypatch, size):
     """Flip a bit in sends and reads of this size."""
     scatter = KeyTable.scatter
 
-    def flipped(self, sges, offset, data):
+    def flipped(self, sges, offset, data, *access):
         if len(data) == size:
             data = bytes(data[:-1]) + bytes([data[-1] ^ 1])
-        return scatter(self, sges, offset, data)
+        return scatter(self, sges, offset, data, *access)
 
     monkeypatch.setattr(KeyTable, "scatter", flipped)
 
