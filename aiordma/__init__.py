@@ -12,18 +12,23 @@ except ImportError as error:
         "installed package: install it with `pip install -e .`, or run from another folder."
     ) from error
 
-from ._core.address import QPAddress
-from ._core.connect import connect
-from ._core.cq import CQ, CQStats
-from ._core.device import Device, open_device
-from ._core.inventory import DeviceInfo, list_devices
-from ._core.listen import ConnectRequest, Listener, listen
-from ._core.options import QPOptions
-from ._core.qp import QP, QPStats
-from ._core.region import Region
-from ._drivers.interface import Access, Capabilities, Endpoint, Gid, GidType, PortInfo
+from ._cm import ConnectRequest, Listener, connect, listen
+from ._core import (
+    CQ,
+    QP,
+    CQStats,
+    Device,
+    DeviceInfo,
+    QPAddress,
+    QPOptions,
+    QPStats,
+    Region,
+    list_devices,
+    open_device,
+)
+from ._drivers import Access, Capabilities, Endpoint, Gid, GidType, PortInfo
 from ._engine import Completion, Message, Pages, Pending, RegionSlice, RemoteRegion
-from ._engine.engine import _unpickle_remote_region  # noqa: F401
+from ._engine import unpickle_remote_region as _unpickle_remote_region  # noqa: F401
 from ._errors import (
     ClosedError,
     CompletionError,

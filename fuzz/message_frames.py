@@ -12,11 +12,11 @@ import from_source  # noqa: F401
 
 with atheris.instrument_imports(include=["aiordma.messages"]):
     from aiordma import RemoteRegion
-    from aiordma.messages import _wire as wire
-    from aiordma.messages._handshake import Handshake, Refused, check_greeting
-    from aiordma.messages._protocol import LongMessage, Protocol
+    from aiordma._pipe import wire
+    from aiordma._pipe.handshake import Handshake, Refused, check_greeting
+    from aiordma._pipe.protocol import LongMessage, Protocol
 
-TERMS = wire.Terms(window=8, slot_bytes=256, max_size=40)
+TERMS = wire.RecvLimits(window=8, slot_bytes=256, max_size=40)
 
 
 def some_frame(data: atheris.FuzzedDataProvider) -> bytes:

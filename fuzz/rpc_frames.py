@@ -16,7 +16,7 @@ from msgspec.msgpack import Ext, encode
 
 with atheris.instrument_imports(include=["aiordma.rpc"]):
     from aiordma import RemoteRegion
-    from aiordma.messages._wire import Violation
+    from aiordma._pipe.wire import Violation
     from aiordma.rpc import _frames as frames
     from aiordma.rpc._codec import ARRAY, UNTYPED, Malformed
     from aiordma.rpc._errors import Refusal

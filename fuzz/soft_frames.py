@@ -44,7 +44,7 @@ async def play(raw: bytes) -> None:
         connected_pair(device="soft", recv_size=32, recv_depth=2, send_depth=4) as (qp, _),
         qp.device.register(memory[64:128], access=ACCESS) as region,
     ):
-        link = qp._port.responder.link
+        link = qp._control.handle.target.responder.link
         operations = qp.send(b"x"), qp.read(region[:16], region.remote[:16]), qp.send(b"y")
         tasks = [asyncio.Task(operation) for operation in operations]
         await asyncio.sleep(0)
@@ -54,7 +54,7 @@ async def play(raw: bytes) -> None:
                     plausible_frame(data, region) if data.ConsumeBool() else data.ConsumeBytes(50)
                 )
                 for frame in link.parser.feed(chunk):
-                    qp._port.on_frame(frame)
+                    qp._control.handle.target.on_frame(frame)
                 link.flush()
         await asyncio.sleep(0)
         qp.abort()

@@ -5,8 +5,9 @@ import select
 from contextlib import asynccontextmanager
 
 from helpers import until
+from inside import nic_of
 
-from aiordma._core.options import Settings
+from aiordma._core import QPSettings
 from aiordma._drivers.interface import Capacity, Route
 from aiordma._engine import address_of
 
@@ -35,7 +36,7 @@ class BareEnd:
             remote_lid=self.nic.manual_lid(1),
             remote_gid=self.nic.query_gids(1)[0].raw,
         )
-        self.qp.connect(route, Settings().transport(self.nic.capabilities, 4096))
+        self.qp.connect(route, QPSettings().path_params(self.nic.capabilities, 4096))
 
     def post(self, opcode, peer=None, signaled=True):
         target = (peer.mr.addr, peer.mr.rkey, 0, 0) if peer else (0, 0, 0, 0)
@@ -74,7 +75,7 @@ class BareEnd:
 
 @asynccontextmanager
 async def bare_pair(device):
-    a, b = BareEnd(device._context), BareEnd(device._context)
+    a, b = BareEnd(nic_of(device)), BareEnd(nic_of(device))
     try:
         a.connect(b)
         b.connect(a)

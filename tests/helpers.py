@@ -11,6 +11,7 @@ import anyio
 import anyio.lowlevel
 
 from aiordma import Access, RemoteRegion
+from aiordma._runtime import finish_destroying
 
 ROOT = Path(__file__).parent.parent
 PEER = ROOT / "tests/conformance/peer.py"
@@ -60,6 +61,7 @@ def rdma_resources():
 def footprint():
     """Equal before and after, if nothing leaked. Take it once a first connection has been made:
     librdmacm then keeps a context for the life of the process."""
+    finish_destroying(hanging=True)
     return open_fds(), rdma_resources()
 
 

@@ -1,1 +1,49 @@
-"""Devices, regions, CQs, QPs and rdma_cm: plain verbs on the wire."""
+"""Devices, CQs, QPs and registered memory."""
+
+from .adapter import Adapter, removal_error
+from .address import MTUS, QPAddress
+from .cq import CQ, CqState, CQStats, state_of
+from .device import Device, domain_of, open_device, open_on
+from .diagnosis import explained
+from .domain import Domain
+from .inventory import DeviceInfo, list_devices, port_addresses
+from .options import QPOptions, QPSettings, TransportOptions
+from .pins import SMALLEST_PIECE, Pin, Pins
+from .qp import QP, Pool, QPStats, control_of
+from .qp_control import QpControl, shut_down
+from .qp_setup import create_qp
+from .region import Region
+
+__all__ = [
+    "CQ",
+    "MTUS",
+    "QP",
+    "SMALLEST_PIECE",
+    "Adapter",
+    "CQStats",
+    "CqState",
+    "Device",
+    "DeviceInfo",
+    "Domain",
+    "Pin",
+    "Pins",
+    "Pool",
+    "QPAddress",
+    "QPOptions",
+    "QPSettings",
+    "QPStats",
+    "QpControl",
+    "Region",
+    "TransportOptions",
+    "control_of",
+    "create_qp",
+    "domain_of",
+    "explained",
+    "list_devices",
+    "open_device",
+    "open_on",
+    "port_addresses",
+    "removal_error",
+    "shut_down",
+    "state_of",
+]

@@ -1,13 +1,12 @@
 """A NIC as one loop sees it: a context, one completion channel, and the asynchronous events."""
 
-from contextlib import ExitStack
-from typing import Protocol
+from typing import Self
 
-from .._drivers.interface import AsyncEvent, CompChannel, Context, Driver
-from .._engine import CompletionChannel, CompletionQueue, QueuePair
+from .._drivers import AsyncEvent, CompChannel, Context, Driver
+from .._engine import CompletionChannel, CompletionQueue, Link
 from .._errors import CompletionError, ConnectionLostError, RdmaError, Status
-from .diagnosis import explained, tearing_down
-from .runtime import Runtime
+from .._runtime import Handle, Lane, Ownership, Runtime
+from .diagnosis import explained
 
 _QP_FAULTS: dict[int, tuple[Status, str]] = {
     AsyncEvent.QP_FATAL: (Status.FATAL_ERR, "the NIC reported a fatal error. See the kernel log"),
@@ -23,66 +22,91 @@ _QP_FAULTS: dict[int, tuple[Status, str]] = {
 }
 
 
-class User(Protocol):
-    def _let_go(self, error: RdmaError) -> None: ...
-
-
 class Adapter:
-    """Open for as long as it has users."""
+    """Open for as long as it has users.
 
-    def __init__(self, runtime: Runtime, driver: Driver, context: Context, channel: CompChannel):
+    Attributes:
+        lane: Where the driver's control calls run.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        driver: Driver,
+        lane: Lane,
+        context: Handle[Context],
+        channel: Handle[CompChannel],
+    ) -> None:
         self.runtime = runtime
         self.driver = driver
-        self.context = context
-        self.channel = channel
-        self.completions = CompletionChannel(runtime.reactor, channel)
-        self.users: set[User] = set()
+        self.lane = lane
+        self.context, self.context_handle = context.target, context
+        self.channel, self.channel_handle = channel.target, channel
+        self.completions = CompletionChannel(runtime.reactor, self.channel)
         self.cqs: dict[int, CompletionQueue] = {}  # by handle, as events name them
-        self.qps: dict[int, QueuePair] = {}
+        self.links: dict[int, Link] = {}
+        self.is_removed = False
+        self._users: dict[object, Ownership | None] = {}  # each with what fails on a removal
         self._is_open = True
         self._removals = None
-        if context.async_fd >= 0:
-            runtime.loop.add_reader(context.async_fd, self.read_events)
+        if self.context.async_fd >= 0:
+            runtime.loop.add_reader(self.context.async_fd, self.read_events)
             self._removals = driver.watch_removals(runtime.loop, self._on_removal)
 
     @classmethod
-    def open(cls, runtime: Runtime, driver: Driver, name: str) -> "Adapter":
-        """The caller must join, or leave at once."""
-        adapter: Adapter | None = runtime.shared.get((driver, name))
-        if adapter is None:
-            with explained(f"opening {name}"), ExitStack() as undo:
-                context = driver.open(name, runtime.loop)
-                undo.callback(context.destroy)
-                adapter = cls(runtime, driver, context, context.create_channel())
-                undo.pop_all()
-            runtime.shared[driver, name] = adapter
+    async def open(cls, runtime: Runtime, driver: Driver, name: str, user: object) -> Self:
+        """Return this loop's adapter for the NIC. `user` must release it, or it leaks."""
+        async with runtime.sharing():
+            adapter: Self | None = runtime.shared.get((driver, name))
+            if adapter is None:
+                adapter = runtime.shared[driver, name] = await cls._open(runtime, driver, name)
+            adapter.add_user(user)
         return adapter
 
-    def leave(self, user: User | None) -> None:
-        if user is not None:
-            self.users.discard(user)
-        if self.users or not self._is_open:
+    @classmethod
+    async def _open(cls, runtime: Runtime, driver: Driver, name: str) -> Self:
+        lane = Lane.CONTROL if driver.blocks else Lane.INLINE
+        with explained(f"opening {name}"):
+            context = Handle[Context](runtime.workers, lane, "a device context")
+            await context.create(lambda: driver.open(name, runtime.loop))
+            channel = Handle[CompChannel](runtime.workers, lane, "a completion channel", context)
+            try:
+                await channel.create(context.target.create_channel)
+                return cls(runtime, driver, lane, context, channel)
+            except BaseException:
+                channel.destroy()
+                context.destroy()
+                raise
+
+    def add_user(self, user: object, ownership: Ownership | None = None) -> None:
+        self._users[user] = ownership
+
+    def release(self, user: object) -> None:
+        del self._users[user]
+        if self._users:
             return
         self._is_open = False
-        key = (self.driver, self.context.name)
-        if self.runtime.shared.get(key) is self:
-            del self.runtime.shared[key]
+        self._stop_sharing()
         self.completions.unwatch()
         if self._removals is not None:
             self._removals.cancel()
         if self.context.async_fd >= 0:
             self.runtime.loop.remove_reader(self.context.async_fd)
-        with tearing_down("a completion channel"):
-            self.channel.destroy()
-        with tearing_down("a device context"):
-            self.context.destroy()
+        self.channel_handle.destroy()
+        self.context_handle.destroy()
+
+    def _stop_sharing(self) -> None:
+        key = (self.driver, self.context.name)
+        if self.runtime.shared.get(key) is self:
+            del self.runtime.shared[key]
 
     def read_events(self) -> None:
         while self._is_open and self.context.async_fd >= 0:
             try:
                 event = self.context.get_async_event()
             except OSError:
-                event = AsyncEvent.DEVICE_FATAL, 0
+                self.remove()
+                return
             if event is None:
                 return
             self._handle(*event)
@@ -91,25 +115,28 @@ class Adapter:
         if kind == AsyncEvent.DEVICE_FATAL:
             self.remove()
         elif kind == AsyncEvent.CQ_ERR and (cq := self.cqs.get(handle)):
-            cq._count_async_event()
-            cq._fail(
+            cq.count_async_event()
+            cq.fail(
                 CompletionError(
                     "the CQ overran or failed, and its QPs with it. Close them, and connect again.",
                     Status.FATAL_ERR,
                 )
             )
-        elif kind in _QP_FAULTS and (qp := self.qps.get(handle)):
+        elif kind in _QP_FAULTS and (link := self.links.get(handle)):
             status, cause = _QP_FAULTS[kind]
-            qp._fail(CompletionError(f"the QP failed ({AsyncEvent(kind).name}): {cause}.", status))
+            link.fail(CompletionError(f"the QP failed ({AsyncEvent(kind).name}): {cause}.", status))
 
     def _on_removal(self, name: str) -> None:
         if name == self.context.name:
             self.remove()
 
     def remove(self) -> None:
-        """Fail everything and let go unasked: the kernel's removal of a device waits for us."""
-        for user in list(self.users):
-            user._let_go(removal_error(self.context.name))
+        """Fail every user, which closes the context: the kernel's removal waits for that."""
+        self.is_removed = True
+        self._stop_sharing()
+        for ownership in list(self._users.values()):
+            if ownership is not None:
+                ownership.fail(removal_error(self.context.name))
 
 
 def removal_error(name: str | None) -> RdmaError:

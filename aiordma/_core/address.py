@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from ipaddress import IPv6Address
 from typing import ClassVar, Self
 
-from .._drivers.interface import Gid, best_first
+from .._arguments import whole_number
+from .._drivers import Gid, best_first
 from .._engine import plain_view
 from .._errors import RdmaError
-from .options import whole_number
 
 MTUS = (256, 512, 1024, 2048, 4096)
 _LAYOUT = struct.Struct("!IIHH16s")

@@ -3,15 +3,17 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from .._drivers.hot_path import DriverCq
-from .._engine import CompletionQueue
+from .._arguments import whole_number
+from .._drivers import DriverCq
+from .._engine import CompletionQueue, Link
 from .._errors import ClosedError, RdmaError
-from .diagnosis import tearing_down
-from .resource import Resource
+from .._runtime import Handle, Resource, ownership_of
+from .diagnosis import explained
+from .domain import Domain
+from .qp_control import shut_down
 
 if TYPE_CHECKING:
     from .device import Device
-    from .qp import QP
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -23,76 +25,113 @@ class CQStats:
     arms: int
 
 
-class CQ(CompletionQueue, Resource):
+class CqState(CompletionQueue):
+    """The inside of a `CQ`: the drain, and the entries that its QPs have reserved."""
+
+    def __init__(self, domain: Domain, handle: Handle[DriverCq], size: int) -> None:
+        super().__init__(domain.adapter.completions, handle.target)
+        self.domain = domain
+        self.handle = handle
+        self.size = self.unreserved = size
+        self.reservations: dict[Link, int] = {}
+        self.is_closed = False
+        domain.adapter.cqs[handle.target.handle] = self
+
+    def check_room(self, domain: Domain, entries: int) -> None:
+        """Raise unless `entries` are unreserved. One entry per queue slot prevents overruns."""
+        if domain is not self.domain:
+            raise ValueError("the CQ belongs to another Device. Pass its device as device=")
+        self.check_usable()
+        if entries > self.unreserved:
+            raise ValueError(
+                f"the QP needs {entries} entries, and the CQ has {self.unreserved} of "
+                f"{self.size} left. Make the CQ larger, or lower send_depth and recv_depth"
+            )
+
+    def check_usable(self) -> None:
+        if self.is_closed:
+            raise ClosedError("the CQ is closed")
+        if self.error is not None:
+            raise RdmaError(f"the CQ has failed: {self.error}")
+
+    def reserve(self, link: Link, entries: int) -> None:
+        self.reservations[link] = self.reservations.get(link, 0) + entries
+        self.unreserved -= entries
+
+    def release(self, link: Link) -> None:
+        if link in self.reservations:
+            self.drain()  # some NICs leave a destroyed QP's entries, which take up room
+            self.unreserved += self.reservations.pop(link)
+
+    def destroy(self, error: RdmaError) -> None:
+        if self.handle.is_doomed:
+            return
+        self.fail(error)
+        driver_cq = self.handle.target
+        self.domain.adapter.cqs.pop(driver_cq.handle, None)
+        if driver_cq.unacked:  # rule 5: destroying it would hang for ever
+            raise RdmaError(
+                f"a CQ cannot be destroyed: {driver_cq.unacked} of its events are not "
+                "acknowledged. Please report this as a bug."
+            )
+        self.handle.destroy()
+
+
+class CQ(Resource):
     """A completion queue, from `Device.create_cq`. Closing it closes the QPs that use it.
 
     Attributes:
         device: The device that it was made on.
         size: Its entries. Each QP reserves `send_depth + recv_depth` of them.
-        events_fetched: Events taken from the kernel.
-        events_acked: Events acknowledged. The CQ is destroyed only when the two are equal.
     """
 
-    def __init__(self, device: "Device", port: DriverCq, size: int) -> None:
-        CompletionQueue.__init__(self, device._adapter.completions, port)
-        Resource.__init__(self, device._runtime)
+    def __init__(self, device: "Device", state: CqState) -> None:
+        super().__init__(state.domain.runtime)
         self.device = device
-        self.size = size
-        self._port = port
-        self._reservations: dict[QP, int] = {}
-        self._reserved = 0
-        self._has_let_go = False
-        device._cqs[self] = None
-        device._adapter.cqs[port.handle] = self
+        self.size = state.size
+        self._state = state
+        self._ownership.depend_on(ownership_of(device))
+
+    @property
+    def events_fetched(self) -> int:
+        """Events taken from the kernel."""
+        return self._state.events_fetched
+
+    @property
+    def events_acked(self) -> int:
+        """Those that the device counts as acknowledged. It is destroyed only when all are."""
+        return self._state.events_fetched - self._state.handle.target.unacked
 
     def stats(self) -> CQStats:
         """The counters, which are always on."""
-        return CQStats(completions=self._completions, events=self.events_fetched, arms=self._arms)
+        state = self._state
+        return CQStats(completions=state.completions, events=state.events_fetched, arms=state.arms)
 
     def __repr__(self) -> str:
         return f"<CQ of {self.size} entries on {self.device.name}>"
 
-    def _check_room(self, device: "Device", entries: int) -> None:
-        """An overrun would kill every QP here, so each slot of each has its entry."""
-        if device is not self.device:
-            raise ValueError("the CQ belongs to another Device. Pass its device as device=")
-        self._check_open()
-        if self._cause is not None:
-            raise RdmaError(f"the CQ has failed: {self._cause}")
-        if entries > self.size - self._reserved:
-            raise ValueError(
-                f"the QP needs {entries} entries, and the CQ has {self.size - self._reserved} of "
-                f"{self.size} left. Make the CQ larger, or lower send_depth and recv_depth"
-            )
+    async def _flush(self, after_error: bool) -> None:
+        await shut_down([link for link in self._state.reservations if link.qp is not None])
 
-    def _reserve(self, qp: "QP", entries: int) -> None:
-        self._reservations[qp] = entries
-        self._reserved += entries
+    def _fail(self, error: RdmaError) -> None:
+        self._state.destroy(error)
 
-    def _unreserve(self, qp: "QP") -> None:
-        if qp in self._reservations:
-            self._drain()  # some NICs leave a destroyed QP's entries, which take up room
-            self._reserved -= self._reservations.pop(qp)
+    def _destroy(self) -> None:
+        self._state.is_closed = True
+        self._state.destroy(ClosedError("the CQ is closed"))
 
-    async def _wind_down(self) -> None:
-        await self.device._close_together(list(self._reservations))
 
-    def _release(self) -> None:
-        for qp in list(self._reservations):
-            qp.abort()
-        self._let_go(ClosedError("the CQ is closed"))
-        del self.device._cqs[self]
+def state_of(cq: CQ) -> CqState:
+    return cq._state
 
-    def _let_go(self, error: RdmaError) -> None:
-        if self._has_let_go:
-            return
-        self._has_let_go = True
-        self._fail(error)
-        del self.device._adapter.cqs[self._port.handle]
-        if self.events_fetched != self.events_acked:  # destroying it would hang for ever
-            raise RdmaError(
-                f"{self!r} cannot be destroyed: {self.events_fetched} events were fetched and "
-                f"{self.events_acked} acknowledged. Please report this as a bug."
-            )
-        with tearing_down("a CQ"):
-            self._port.destroy()
+
+async def create_cq(device: "Device", domain: Domain, size: int) -> CQ:
+    size = whole_number("a CQ's size", size, 1, domain.capabilities.cq_size)
+    adapter = domain.adapter
+    handle = Handle[DriverCq](domain.runtime.workers, adapter.lane, "a CQ", adapter.channel_handle)
+    with explained(f"creating a CQ of {size} entries", domain.context):
+        await handle.create(lambda: domain.context.create_cq(size, adapter.channel))
+    if domain.error is not None:
+        handle.destroy()
+        domain.check_usable()
+    return CQ(device, CqState(domain, handle, size))

@@ -1,17 +1,13 @@
 """From a driver's errno to an error that names the cause and the cure."""
 
 import errno
-import logging
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._drivers.interface import Context
+from .._drivers import Context
 from .._errors import RdmaError
 
-logger = logging.getLogger("aiordma")
-
-_DEVICE_IS_GONE = (errno.EIO, errno.ENODEV, errno.EBADF)
 _CURES = {
     errno.EFAULT: "The memory is not mapped, is not writable, or is of a kind the NIC cannot pin.",
     errno.EACCES: "Check the permissions of /dev/infiniband; ports below 1024 need root.",
@@ -57,13 +53,3 @@ def explained(
         raise
     except OSError as error:
         raise kind(describe(doing, error, context, nbytes)) from error
-
-
-@contextmanager
-def tearing_down(what: str) -> Iterator[None]:
-    """A close goes on whatever fails in it."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _DEVICE_IS_GONE:
-            logger.error("could not destroy %s: %s", what, error.strerror)

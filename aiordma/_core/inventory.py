@@ -2,8 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from .._drivers import host_has_rdma, soft_driver, verbs_driver
-from .._drivers.interface import Capabilities, Driver, Gid, IPAddress, PortInfo
+from .._drivers import (
+    Capabilities,
+    Driver,
+    Gid,
+    IPAddress,
+    PortInfo,
+    host_has_rdma,
+    soft_driver,
+    verbs_driver,
+)
 from .._errors import RdmaError
 from .diagnosis import explained
 
@@ -62,6 +70,18 @@ def nics_to_try(driver: Driver, wanted: str | None) -> list[str]:
     if wanted is not None and wanted not in names:
         raise RdmaError(f"there is no RDMA device {wanted!r}. This host has {', '.join(names)}.")
     return names if wanted is None else [wanted]
+
+
+def port_addresses(driver: Driver, nic: str | None) -> list[IPAddress]:
+    """The routable addresses of the active ports. It opens each NIC, so it may block."""
+    return [
+        address
+        for name in nics_to_try(driver, nic)
+        for info in [describe_nic(driver, name)]
+        for port in info.ports
+        if port.active
+        for address in info.addresses[port.number]
+    ]
 
 
 def list_devices() -> list[DeviceInfo]:

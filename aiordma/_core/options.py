@@ -2,22 +2,33 @@
 
 import bisect
 import math
-import operator
-import socket
 from dataclasses import dataclass, fields
-from datetime import timedelta
-from typing import Any, TypedDict
+from typing import Any, Self, TypedDict
 
-from .._drivers.interface import RNR_DELAYS, Capabilities, PathParams
+from .._arguments import byte_count, duration, whole_number
+from .._drivers import RNR_DELAYS, Capabilities, PathParams
 from .cq import CQ
 
 MAX_DEPTH = 1 << 16
-FOR_EVER = 1e9  # seconds: 31 years, which every loop's timers can hold
-
-Port = int | str | None
 
 
-class QPOptions(TypedDict, total=False):
+class TransportOptions(TypedDict, total=False):
+    """The options that every layer takes for its QPs. `QPOptions` explains them."""
+
+    send_depth: int
+    cq: CQ | None
+    busy_poll: float
+    cancel_grace: float
+    ack_timeout: float
+    retries: int
+    rnr_delay: float
+    rnr_retries: int
+    outstanding_reads: int
+    traffic_class: int
+    service_level: int
+
+
+class QPOptions(TransportOptions, total=False):
     """The keywords that `connect`, `listen` and `Device.create_qp` take for their QPs.
 
     Attributes:
@@ -37,77 +48,14 @@ class QPOptions(TypedDict, total=False):
         service_level: The InfiniBand service level, 0 to 15 (0).
     """
 
-    send_depth: int
     recv_depth: int
     recv_size: int | str | None
-    cq: CQ | None
-    busy_poll: float
-    cancel_grace: float
-    ack_timeout: float
-    retries: int
-    rnr_delay: float
-    rnr_retries: int
-    outstanding_reads: int
-    traffic_class: int
-    service_level: int
-
-
-def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
-    if not lowest <= number <= highest:
-        raise ValueError(f"{name} must be from {lowest} to {highest}, not {number}")
-    return number
-
-
-def byte_count(name: str, value: int | str, lowest: int = 0, highest: int = (1 << 63) - 1) -> int:
-    """A number of bytes, or text such as `64k` or `1MiB`; both count in powers of 1024."""
-    if isinstance(value, str):
-        import humanfriendly  # slow to import, and seldom needed
-
-        try:
-            value = humanfriendly.parse_size(value, binary=True)
-        except humanfriendly.InvalidSize:
-            raise ValueError(f"{name} must be a size such as 64k or 1MiB, not {value!r}") from None
-    return whole_number(name, value, lowest, highest)
-
-
-def port_number(port: Port, lowest: int) -> int:
-    """A number, its digits, or a service's name. None is 0, which asks for any free port."""
-    if isinstance(port, str):
-        try:
-            port = int(port) if port.strip().isdecimal() else socket.getservbyname(port, "tcp")
-        except (OSError, ValueError):
-            raise ValueError(f"port must be a number or a service's name, not {port!r}") from None
-    if port is None and lowest:
-        raise TypeError("port must be the listener's port, not None")
-    return whole_number("port", 0 if port is None else port, lowest, 65535)
-
-
-def duration(name: str, value: Any, longest: float = FOR_EVER) -> float:
-    """Any real number of seconds, or a `timedelta`. Unless `longest` is given, infinity too."""
-    if isinstance(value, timedelta):
-        value = value.total_seconds()
-    is_number = hasattr(value, "__float__") and not isinstance(value, bool | str | bytes)
-    if not is_number or (hasattr(value, "dtype") and value.dtype.kind not in "iuf"):
-        raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
-    seconds = float(value)
-    if not seconds >= 0:
-        raise ValueError(f"{name} must be 0 seconds or more, not {value}")
-    if longest < FOR_EVER and seconds > longest:
-        raise ValueError(f"{name} must be from 0 to {longest:g} seconds, not {value}")
-    return min(seconds, FOR_EVER)
-
-
-def time_limit(name: str, value: Any) -> float | None:
-    """As `duration`, or None for no limit."""
-    return None if value is None else duration(name, value)
 
 
 @dataclass(kw_only=True, slots=True)
-class Settings:
+class QPSettings:
+    """`QPOptions`, checked and with their defaults."""
+
     send_depth: int = 128
     recv_depth: int = 32
     recv_size: int | None = 4096
@@ -123,7 +71,7 @@ class Settings:
     service_level: int = 0
 
     @classmethod
-    def of(cls, options: Any) -> "Settings":
+    def of(cls, options: Any) -> Self:
         known = [field.name for field in fields(cls)]
         for name in options:
             if name not in known:
@@ -150,7 +98,7 @@ class Settings:
         if not isinstance(self.cq, CQ | None):
             raise TypeError(f"cq must be a CQ, not {type(self.cq).__name__}")
 
-    def transport(self, capabilities: Capabilities, mtu: int) -> PathParams:
+    def path_params(self, capabilities: Capabilities, mtu: int) -> PathParams:
         return PathParams(
             mtu=mtu,
             ack_timeout=math.ceil(math.log2(max(self.ack_timeout / 4.096e-6, 2))),

@@ -1,73 +1,293 @@
-"""Registering a caller's buffer for one operation."""
+"""The one place that registers memory.
+
+Small jobs run on the loop while its turn stays short, and the rest on worker threads.
+"""
 
 import errno
-from typing import TYPE_CHECKING
+import functools
+import mmap
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
 
-from .._engine import byte_view
+from .._drivers import Access, Mr, Pd, view_of
+from .._engine import RemoteRegion, address_of
 from .._errors import RdmaError
-from .region import Region, whole_pages
+from .._runtime import Handle, Job, Lane, retrying
+from .adapter import Adapter
+from .diagnosis import explained
 
-if TYPE_CHECKING:
-    from .device import Device
+Span = tuple[int, int, Any]  # an address, a size, and what holds that memory in place
+
+# A long message is pinned a piece at a time.
+SMALLEST_PIECE = 16 << 10
+LARGEST_PIECE = 2 << 20
+
+# UCX's estimate of what registering costs. Deregistering costs less.
+_MICROSECONDS_PER_CALL = 16
+_MICROSECONDS_PER_BYTE = 63 / (1 << 20)
+
+_UNPINNABLE = (errno.EFAULT, errno.EOPNOTSUPP)
+
+_REMOTE = int(Access.REMOTE_READ | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
+# We learn of data only from completions, so our own registrations need no ordering.
+_TO_SEND = int(Access.RELAXED_ORDERING)
+_TO_FILL = int(Access.RELAXED_ORDERING | Access.LOCAL_WRITE)
+_TO_OFFER = int(Access.RELAXED_ORDERING | Access.REMOTE_READ)
 
 
-class BounceRegion(Region):
-    """Stands in for memory that the kernel will not pin, such as a writable mapping of a file.
-
-    It starts as a copy of `original`, and is copied back when it closes.
-    """
-
-    original: memoryview | None = None
-
-    def _release(self) -> None:
-        super()._release()
-        original, self.original = self.original, None
-        if original is not None and not original.readonly:
-            original[:] = self.view
-
-
-def pin_now(device: "Device", buffer: object, writable: bool) -> Region:
-    view = _view(buffer, writable)
+def whole_pages(nbytes: int) -> mmap.mmap:
+    """Zeroed memory that shares no page with anything else, as fork protection needs."""
     try:
-        return _unpinned(Region, device, view)._pin_now()
-    except RdmaError as error:
-        if not _cannot_be_pinned(error):
+        return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise RdmaError(
+            f"cannot allocate {nbytes} bytes ({error.strerror}). Ask for less."
+        ) from None
+
+
+def span_of(view: memoryview) -> Span:
+    return address_of(view), len(view), view
+
+
+class _OfferBudget:
+    """The bytes that the whole process has pinned for peers to read."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._used = 0
+        self._lock = threading.Lock()
+
+    def take(self, nbytes: int, most: int | None) -> bool:
+        with self._lock:
+            fits = most is None or self._used + nbytes <= most
+            self._used += nbytes * fits
+        return fits
+
+    def give_back(self, nbytes: int) -> None:
+        with self._lock:
+            self._used -= nbytes
+
+
+_offer_budget = _OfferBudget()
+os.register_at_fork(after_in_child=_offer_budget.reset)  # a child has pinned nothing
+
+
+class _Registrations:
+    """The driver's side of a `Pin`. Any thread may call either method, and both block."""
+
+    def __init__(self, spans: list[Span], access: int, on_destroyed: Callable[[], object]) -> None:
+        self.mrs: list[Mr] = []
+        self.moved: dict[int, int] = {}
+        self.failed_bytes = 0
+        self._spans = spans
+        self._access = access
+        self._on_destroyed = on_destroyed
+        self._bounces: dict[int, memoryview] = {}
+        self._lock = threading.Lock()
+
+    def register(self, pd: Pd, may_bounce: bool) -> None:
+        """It goes on from where an earlier call failed."""
+        with self._lock:
+            for index in range(len(self.mrs), len(self._spans)):
+                addr, nbytes = self._spans[index][:2]
+                self.failed_bytes = nbytes
+                try:
+                    self.mrs.append(pd.register(addr, nbytes, self._access))
+                except OSError as error:
+                    is_buffer = type(self._spans[index][2]) in (bytes, memoryview)
+                    if not (may_bounce and is_buffer and error.errno in _UNPINNABLE):
+                        raise
+                    self._bounce(pd, index, addr, nbytes)
+
+    def _bounce(self, pd: Pd, index: int, addr: int, nbytes: int) -> None:
+        """Register a copy of memory that the kernel will not pin, such as a writable file's."""
+        pages = memoryview(whole_pages(nbytes))
+        pages[:] = view_of(addr, nbytes)
+        self.mrs.append(pd.register(address_of(pages), nbytes, self._access))
+        self._bounces[index], self.moved[index] = pages, address_of(pages) - addr
+
+    def destroy(self) -> None:
+        failure = None
+        with self._lock:
+            while self.mrs:
+                try:
+                    self.mrs.pop().destroy()
+                except OSError as error:
+                    failure = error
+            if self._access & Access.LOCAL_WRITE:
+                for index, pages in self._bounces.items():
+                    view_of(*self._spans[index][:2])[:] = pages
+            self._on_destroyed()
+            if failure is not None:
+                self._spans = []  # the handle keeps them, for good
+                raise failure
+            self._bounces.clear()
+            while self._spans:  # one at a time, so that the loop's thread can take the GIL
+                self._spans.pop()
+
+
+class Pin:
+    """The registrations of some spans of memory, which are made and destroyed together."""
+
+    def __init__(self, pins: "Pins", spans: list[Span], access: int, charge: int = 0) -> None:
+        """It takes the list over, and empties it when it is destroyed."""
+        self.nbytes = sum([span[1] for span in spans])
+        self.addr = spans[0][0]
+        self.microseconds = (
+            len(spans) * _MICROSECONDS_PER_CALL + self.nbytes * _MICROSECONDS_PER_BYTE
+        )
+        self._pins = pins
+        on_destroyed = functools.partial(pins.forget, key := object(), charge)
+        self._registrations = _Registrations(spans, access, on_destroyed)
+        self.handle = Handle[_Registrations](pins.workers, pins.lane, "a region", pins.pd)
+        self.handle.holding(self._registrations).keep = spans, self._registrations
+        pins.live[key] = self.handle
+        if access & _REMOTE:
+            pins.exposed.add(key)
+
+    @property
+    def lkeys(self) -> list[int]:
+        return [mr.lkey for mr in self._registrations.mrs]
+
+    @property
+    def moved(self) -> dict[int, int]:
+        """By a span's index, how far away the bounce buffer is that stands in for it."""
+        return self._registrations.moved
+
+    @property
+    def remote(self) -> RemoteRegion:
+        return RemoteRegion(
+            addr=self.addr, length=self.nbytes, rkey=self._registrations.mrs[0].rkey
+        )
+
+    def register(self, may_bounce: bool = False) -> None:
+        """Blocks; for any thread."""
+        registrations, pins = self._registrations, self._pins
+        try:
+            retrying(lambda: registrations.register(pins.pd.target, may_bounce))
+        except OSError:
+            nbytes = registrations.failed_bytes
+            with explained(f"registering {nbytes} bytes", pins.context, nbytes):
+                raise
+
+    def destroy(self, lane: Lane | None = None) -> Job[None]:
+        """Deregister it, on the loop if that is quick. Gives the job to wait for."""
+        if not self.handle.is_doomed:
+            self.handle.destroy(lane or self._pins.workers.lane_for_pins(self.microseconds / 2))
+        return self.handle.job
+
+    def destroy_now(self) -> None:
+        self.handle.destroy(Lane.INLINE)
+        self.handle.finish()
+
+
+class Pins:
+    """One protection domain's registrations."""
+
+    def __init__(self, adapter: Adapter, pd: Handle[Pd], check_usable: Callable[[], None]) -> None:
+        self.workers = adapter.runtime.workers
+        self.context = adapter.context
+        self.lane = adapter.lane
+        self.pd = pd
+        self.live: dict[object, Handle[_Registrations]] = {}
+        self.exposed: set[object] = set()
+        # Where users' regions are registered; None to choose by their size.
+        self.users_lane = None if adapter.lane is Lane.INLINE else Lane.PINS
+        self._check_usable = check_usable
+        self._to_read_into = _TO_FILL
+        if self.context.capabilities.reads_need_remote_write:
+            self._to_read_into |= int(Access.REMOTE_WRITE)
+
+    @property
+    def is_exposed(self) -> bool:
+        """Whether a peer can reach any memory through this domain."""
+        return bool(self.exposed)
+
+    @property
+    def piece_bytes(self) -> int:
+        """A sender pins two pieces at a time and a receiver one, so a low limit serves many."""
+        limit = self.context.locked_memory_limit()
+        if limit is None:
+            return LARGEST_PIECE
+        return max(SMALLEST_PIECE, min(limit // 8, LARGEST_PIECE))
+
+    @property
+    def offer_limit(self) -> int | None:
+        """A slow reader keeps an offer for as long as it likes, so all offers together leave half
+        of the locked-memory limit for new connections."""
+        limit = self.context.locked_memory_limit()
+        return None if limit is None else limit // 2
+
+    async def for_region(self, span: Span, access: int) -> Pin:
+        return await self._register(self._new([span], access), self.users_lane, False)
+
+    def for_pool(self, pool: memoryview) -> Pin:
+        """A QP's own buffers. The caller registers it, with the QP's other blocking calls."""
+        return self._new([span_of(pool)], _TO_FILL)
+
+    async def for_offer(self, piece: memoryview, limit: int | None) -> Pin | None:
+        """For the peer to read. None if it would pass `limit`, or the memory cannot be pinned."""
+        self._check_usable()
+        if not _offer_budget.take(len(piece), limit):
+            return None
+        try:
+            return await self._register(self._new([span_of(piece[:])], _TO_OFFER, len(piece)))
+        except RdmaError:
+            return None
+
+    async def for_work(self, spans: list[Span], is_filled: bool, is_read: bool) -> Pin:
+        """For one operation, which sends these spans, or fills them."""
+        pin = self._new(spans, self._access_for(is_filled, is_read))
+        return await self._register(pin, None, True)
+
+    def for_work_now(self, spans: list[Span], is_filled: bool, is_read: bool) -> Pin:
+        """As `for_work`, for a call that cannot wait."""
+        pin = self._new(spans, self._access_for(is_filled, is_read))
+        try:
+            pin.register(may_bounce=True)
+        except BaseException:
+            pin.destroy_now()
             raise
-    return _bounce(device, view)._pin_now()
+        return pin
 
+    def forget(self, key: object, charge: int) -> None:
+        """A pin has been destroyed, on any thread."""
+        del self.live[key]
+        self.exposed.discard(key)
+        if charge:
+            _offer_budget.give_back(charge)
 
-async def pin(device: "Device", buffer: object, writable: bool) -> Region:
-    view = _view(buffer, writable)
-    try:
-        return await _unpinned(Region, device, view)._pin()
-    except RdmaError as error:
-        if not _cannot_be_pinned(error):
+    def destroy(self) -> None:
+        """If no worker may destroy the domain, leave no pin that a worker could destroy last."""
+        if self.lane is Lane.INLINE:
+            for handle in list(self.live.values()):
+                handle.destroy()
+                handle.finish()
+
+    def _access_for(self, is_filled: bool, is_read: bool) -> int:
+        # Asking for no write access spares private mappings a copy.
+        return self._to_read_into if is_read else _TO_FILL if is_filled else _TO_SEND
+
+    def _new(self, spans: list[Span], access: int, charge: int = 0) -> Pin:
+        self._check_usable()
+        return Pin(self, spans, access, charge)
+
+    async def _register(self, pin: Pin, lane: Lane | None = None, may_bounce: bool = False) -> Pin:
+        lane = lane or self.workers.lane_for_pins(pin.microseconds)
+        try:
+            if lane is Lane.INLINE:
+                pin.register(may_bounce)
+            else:
+                await self.workers.run(lane, lambda: pin.register(may_bounce))
+                self._check_usable()
+        except (GeneratorExit, KeyboardInterrupt):
+            pin.destroy_now()
             raise
-    return await _bounce(device, view)._pin()
-
-
-def _view(buffer: object, writable: bool) -> memoryview:
-    view = buffer if type(buffer) is memoryview else byte_view(buffer)
-    # Asking for no write access spares private mappings a copy.
-    return view if writable else view.toreadonly()
-
-
-def _unpinned(kind: type[Region], device: "Device", buffer: object) -> Region:
-    device._check_open()
-    region = kind._over(device, buffer, 0)
-    region._origin = None
-    return region
-
-
-def _bounce(device: "Device", view: memoryview) -> Region:
-    pages = whole_pages(len(view))
-    pages[:] = view
-    region = _unpinned(BounceRegion, device, pages)
-    assert isinstance(region, BounceRegion)
-    region.original = view
-    return region
-
-
-def _cannot_be_pinned(error: RdmaError) -> bool:
-    cause = error.__cause__
-    return isinstance(cause, OSError) and cause.errno in (errno.EFAULT, errno.EOPNOTSUPP)
+        except BaseException:
+            await pin.destroy(lane).wait(shield=True)
+            raise
+        return pin

@@ -1,24 +1,22 @@
-"""Queue pairs: their making, connecting by hand, and closing. The operations are the engine's."""
+"""Queue pairs: connecting by hand, and closing. The operations are the engine's."""
 
 import functools
 import mmap
 import secrets
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from .._drivers.hot_path import DriverQp
-from .._drivers.interface import Capacity, Endpoint, Route
+from .._drivers import Endpoint, Route
 from .._engine import QueuePair
-from .._errors import ClosedError, ConnectError, RdmaError
+from .._errors import ClosedError, ConnectError, RdmaError, UnsupportedError
+from .._runtime import Lane, Resource, ownership_of
 from .address import QPAddress, choose_gid, is_ipv4
-from .cq import CQ
-from .diagnosis import explained, tearing_down
-from .options import Settings
-from .pins import pin, pin_now
-from .region import Region, whole_pages
-from .resource import Resource
+from .cq import CQ, state_of
+from .diagnosis import explained
+from .domain import Domain
+from .options import QPSettings
+from .pins import whole_pages
+from .qp_control import QpControl
 
 if TYPE_CHECKING:
     from .device import Device
@@ -48,9 +46,15 @@ class QPStats:
     pinned_bytes: int
 
 
-def _staging_size(send_depth: int) -> int:
-    """A quarter of it is the largest buffer that is copied rather than pinned."""
-    return min(max(send_depth * 512, 16 << 10), 64 << 10)
+class Pool:
+    """A QP's own memory: the staging area for copied sends, then the receive ring."""
+
+    def __init__(self, domain: Domain, settings: QPSettings) -> None:
+        # A quarter of it is the largest buffer that is copied rather than pinned.
+        self.staging_size = min(max(settings.send_depth * 512, 16 << 10), 64 << 10)
+        nbytes = self.staging_size + settings.recv_depth * (settings.recv_size or 0)
+        self.view = memoryview(whole_pages(-(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE))
+        self.pin = domain.pins.for_pool(self.view)
 
 
 class QP(QueuePair, Resource):
@@ -73,125 +77,115 @@ class QP(QueuePair, Resource):
     def __init__(
         self,
         device: "Device",
-        port: DriverQp,
-        settings: Settings,
+        control: QpControl,
+        settings: QPSettings,
+        pool: Pool,
         *,
         send_cq: CQ,
         recv_cq: CQ,
-        port_number: int,
     ) -> None:
-        """Takes the driver's QP over only if it does not raise."""
-        with explained(f"querying {device.name}"):
-            max_message = device._context.query_port(port_number).max_message
-        staging = _staging_size(settings.send_depth)
-        ring = settings.recv_depth * (settings.recv_size or 0)
-        pages = -(-(staging + ring) // mmap.PAGESIZE)
-        self._pinned_bytes = pages * mmap.PAGESIZE
-        pool = pin_now(device, whole_pages(self._pinned_bytes), True)
-        Resource.__init__(self, device._runtime)
+        domain, driver_qp = control.domain, control.handle.target
+        Resource.__init__(self, domain.runtime)
         self.device = device
         self.cq = send_cq
         self.recv_cq = recv_cq
-        self.qp_num = port.qp_num
+        self.qp_num = driver_qp.qp_num
         self.peer: Endpoint | None = None
         self.local: Endpoint | None = None
         self.private_data = b""
         self.mtu: int | None = None
-        self._port = port
-        self._port_number = port_number
+        self._control = control
+        self._link = control.link
         self._settings = settings
-        self._disconnect: Callable[[], object] | None = None
-        self._parts: list[Resource] = [pool]  # closed with it, in this order
-        device._qps[self] = None
-        device._adapter.qps[port.handle] = self
-        for cq in {send_cq, recv_cq}:
-            cq._reserve(
-                self, (cq is send_cq) * settings.send_depth + (cq is recv_cq) * settings.recv_depth
-            )
+        self._port_number = control.port.number
+        self._pinned_bytes = len(pool.view)
+        self._is_connecting = False
+        for needed in device, send_cq, recv_cq:
+            self._ownership.depend_on(ownership_of(needed))
         QueuePair.__init__(
             self,
-            port,
-            device._domain,
-            send_cq=send_cq,
-            recv_cq=recv_cq,
-            capacity=port.capacity._replace(
+            control.link,
+            control,
+            driver_qp,
+            domain,
+            send_cq=state_of(send_cq),
+            recv_cq=state_of(recv_cq),
+            capacity=driver_qp.capacity._replace(
                 send_depth=settings.send_depth, recv_depth=settings.recv_depth
             ),
-            max_message=max_message,
-            has_atomics=device._context.capabilities.atomics,
-            staging=pool[:staging],
-            ring=None if settings.recv_size is None else pool[staging : staging + ring],
+            capabilities=domain.capabilities,
+            max_message=control.port.max_message,
+            pool=pool.view,
+            lkey=pool.pin.lkeys[0],
+            staging_size=pool.staging_size,
+            recv_size=settings.recv_size,
             busy_poll=settings.busy_poll,
             cancel_grace=settings.cancel_grace,
         )
 
-    @classmethod
-    def _create(cls, device: "Device", settings: Settings, port_number: int) -> "QP":
-        device._check_open()
-        limits = device._context.capabilities
-        if max(settings.send_depth, settings.recv_depth) > limits.queue_depth:
-            raise ValueError(f"{device.name} allows queue depths up to {limits.queue_depth}")
-        entries = settings.send_depth + settings.recv_depth
-        with ExitStack() as undo:
-            cq = settings.cq
-            if cq is None:
-                cq = device._create_cq(entries)
-                cq._origin = None
-                undo.callback(cq.abort)
-            cq._check_room(device, entries)
-            port = _create_port(device, cq, settings, port_number)
-            undo.callback(port.destroy)
-            qp = cls(device, port, settings, send_cq=cq, recv_cq=cq, port_number=port_number)
-            undo.pop_all()
-        if settings.cq is None:
-            qp._parts.append(cq)
-        return qp
-
     @functools.cached_property
     def address(self) -> QPAddress:
-        """What the peer passes to its own `connect`."""
-        self._check_open()
+        """What the peer passes to its own `connect`. On iWARP it raises `UnsupportedError`."""
+        self._check_by_hand()
         device, number = self.device, self._port_number
-        device._check_open()
+        context = self._control.domain.context
         with explained(f"querying {device.name}"):
-            gids = device._context.query_gids(number)
+            gids = context.query_gids(number)
             return QPAddress(
                 qp_num=self.qp_num,
                 psn=secrets.randbits(24),
-                lid=device._context.manual_lid(number),
+                lid=context.manual_lid(number),
                 gid=choose_gid(gids, device.gid_index, f"{device.name} port {number}").raw,
-                mtu=device._context.query_port(number).mtu,
+                mtu=context.query_port(number).mtu,
             )
 
     async def connect(self, address: QPAddress) -> None:
         """Connect by hand to the QP at `address`, which must do the same with ours.
 
-        Nothing is sent, so a wrong address shows only when the first operation fails.
+        Nothing is sent, so a wrong address shows only when the first operation fails. Cancelling
+        waits for the kernel, for up to a second on RoCE, and may leave the QP connected.
 
         Raises:
             ConnectError: The NIC has no route to that address.
+            UnsupportedError: The device is iWARP, which connects only through rdma_cm.
         """
         if not isinstance(address, QPAddress):
             raise TypeError(f"expected a QPAddress, not {type(address).__name__}")
         await self._runtime.checkpoint()
-        self._check_open()
-        if self._cause is not None:
-            raise self._cause
-        if self._connected:
+        self._check_by_hand()
+        if (error := self._link.error) is not None:
+            raise error
+        if self._link.is_connected or self._is_connecting:
             raise RdmaError("the QP is connected already. Make a new one for another peer.")
-        context = self.device._context
-        mtu = min(self.address.mtu, address.mtu)
-        with explained("connecting the QP", kind=ConnectError):
-            self._port.connect(
-                self._route(address), self._settings.transport(context.capabilities, mtu)
+        domain = self._control.domain
+        params = self._settings.path_params(domain.capabilities, min(self.address.mtu, address.mtu))
+
+        def move_to_ready() -> None:
+            self._control.handle.target.connect(route, params)
+            self.mtu, self._link.is_connected = params.mtu, True
+
+        self._is_connecting = True
+        try:
+            with explained("connecting the QP", kind=ConnectError):
+                route = self._route(address)
+                lane = Lane.INLINE if domain.adapter.lane is Lane.INLINE else Lane.WAITING
+                await self._runtime.workers.run(lane, move_to_ready)
+        finally:
+            self._is_connecting = False
+
+    def _check_by_hand(self) -> None:
+        self._check_open()
+        self._control.domain.check_usable()
+        if not self.device.capabilities.connects_by_hand:
+            raise UnsupportedError(
+                f"{self.device.name} is an iWARP device, whose QPs cannot be connected by hand. "
+                "Use aiordma.connect and aiordma.listen."
             )
-        self.mtu = mtu
-        self._connected = True
 
     def _route(self, theirs: QPAddress) -> Route:
-        ours, context, number = self.address, self.device._context, self._port_number
+        ours, context, number = self.address, self._control.domain.context, self._port_number
         gid_index = self.device.gid_index
-        if context.query_port(number).ethernet or ours.gid[:8] != theirs.gid[:8]:
+        if context.needs_grh(number) or ours.gid[:8] != theirs.gid[:8]:
             if is_ipv4(ours.gid) != is_ipv4(theirs.gid):
                 raise ConnectError(
                     "one QP has an IPv4 GID and the other has not. "
@@ -212,60 +206,26 @@ class QP(QueuePair, Resource):
 
     def stats(self) -> QPStats:
         """The counters, which are always on. Those of events and arms are in `qp.cq.stats()`."""
-        return QPStats(**self._counters(), pinned_bytes=self._pinned_bytes)
+        return QPStats(**self._link.counters(), pinned_bytes=self._pinned_bytes)
 
     def __repr__(self) -> str:
         peer = f" to {self.peer.host} port {self.peer.port}" if self.peer else ""
         return f"<QP {self.qp_num} on {self.device.name}{peer}>"
 
-    async def _wind_down(self) -> None:
-        self._start_closing()
-        await self._progress.until(self._has_sent_all, seconds=self._settings.cancel_grace)
+    async def _flush(self, after_error: bool) -> None:
+        await self._link.shut_down(self._settings.cancel_grace)
+        await super()._flush(after_error)
 
-    def _release(self) -> None:
-        self._start_closing()
-        self._destroy(ClosedError("the QP was closed with this work under way"))
-        self._drop_buffers()
-        del self.device._qps[self]
-        self.cq._unreserve(self)
-        self.recv_cq._unreserve(self)
-        for part in self._parts:
-            part.abort()
-        self._parts.clear()
+    def _fail(self, error: RdmaError) -> None:
+        self._link.destroy(error)
 
-    # The engine calls these.
-
-    def _destroy_port(self, port: DriverQp) -> None:
-        del self.device._adapter.qps[port.handle]
-        with tearing_down("a QP"):
-            port.destroy()
-        disconnect, self._disconnect = self._disconnect, None
-        if disconnect is not None:
-            disconnect()
-
-    def _find_cause(self) -> None:
-        self.device._adapter.read_events()
-
-    def _pin_now(self, buffer: object, writable: bool) -> Region:
-        return pin_now(self.device, buffer, writable)
-
-    async def _pin(self, buffer: object, writable: bool) -> Region:
-        return await pin(self.device, buffer, writable)
+    def _destroy(self) -> None:
+        self._link.start_closing()
+        self._link.destroy(ClosedError("the QP was closed with this work under way"))
+        self._link.drop_pool()
+        state_of(self.cq).release(self._link)
+        state_of(self.recv_cq).release(self._link)
 
 
-def _create_port(device: "Device", cq: CQ, settings: Settings, port_number: int) -> DriverQp:
-    """No query tells how much inline data a NIC takes, so ask for less until it agrees."""
-    sges = min(device._context.capabilities.sges, 4)
-    recv_sges = sges if settings.recv_size is None else 1
-
-    def create(sges: int, inline: int) -> DriverQp:
-        capacity = Capacity(
-            settings.send_depth, settings.recv_depth, sges, min(sges, recv_sges), inline
-        )
-        return device._pd.create_qp(cq._port, cq._port, capacity, port_number)
-
-    for inline in (128, 64, 32):
-        with suppress(OSError):
-            return create(sges, inline)
-    with explained("creating a QP", device._context):
-        return create(1, 0)
+def control_of(qp: QP) -> QpControl:
+    return qp._control

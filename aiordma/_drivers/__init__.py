@@ -5,18 +5,77 @@ import logging
 import os
 
 from .._errors import RdmaError
-from .interface import Driver
+from .hot_path import DriverCq, DriverQp, view_of
+from .interface import (
+    MAX_ACCEPT_DATA,
+    MAX_REJECT_DATA,
+    MAX_REQUEST_DATA,
+    REJECTED_BY_PEER,
+    REJECTED_NO_LISTENER,
+    RNR_DELAYS,
+    Access,
+    AsyncEvent,
+    Capabilities,
+    Capacity,
+    CmChannel,
+    CmEvent,
+    CmEventType,
+    CmId,
+    CompChannel,
+    Context,
+    Driver,
+    Endpoint,
+    Gid,
+    GidType,
+    IPAddress,
+    Mr,
+    PathParams,
+    Pd,
+    PortInfo,
+    Route,
+    best_first,
+)
 from .verbs import driver as verbs_driver
 from .verbs import host_has_rdma
 from .verbs.host import may_exceed_locked_memory_limit
 
 __all__ = [
+    "MAX_ACCEPT_DATA",
+    "MAX_REJECT_DATA",
+    "MAX_REQUEST_DATA",
+    "REJECTED_BY_PEER",
+    "REJECTED_NO_LISTENER",
+    "RNR_DELAYS",
+    "Access",
+    "AsyncEvent",
+    "Capabilities",
+    "Capacity",
+    "CmChannel",
+    "CmEvent",
+    "CmEventType",
+    "CmId",
+    "CompChannel",
+    "Context",
+    "Driver",
+    "DriverCq",
+    "DriverQp",
+    "Endpoint",
+    "Gid",
+    "GidType",
+    "IPAddress",
+    "Mr",
+    "PathParams",
+    "Pd",
+    "PortInfo",
+    "Route",
+    "best_first",
     "host_has_rdma",
     "is_soft",
     "may_exceed_locked_memory_limit",
     "select_driver",
     "soft_driver",
     "verbs_driver",
+    "view_of",
 ]
 
 logger = logging.getLogger("aiordma")

@@ -101,7 +101,8 @@ struct ibv_comp_channel { struct ibv_context *context; int fd; int users_; };
 
 struct ibv_cq {
     struct ibv_context *context; struct ibv_comp_channel *channel; void *user_; uint32_t handle_;
-    int cqe; pthread_mutex_t lock_; pthread_cond_t acked_; uint32_t acks_[2];
+    int cqe; pthread_mutex_t lock_; pthread_cond_t acked_;
+    uint32_t comp_events_completed; uint32_t async_acks_;
 };
 
 struct ibv_qp {

@@ -173,6 +173,7 @@ cdef extern from "abi.h" nogil:
         ibv_context* context
         ibv_comp_channel* channel
         int cqe
+        uint32_t comp_events_completed
 
     struct ibv_qp:
         ibv_context* context

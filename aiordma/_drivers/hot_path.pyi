@@ -10,6 +10,7 @@ class DriverCq:
     handle: int
     size: int
     owner: Any
+    unacked: int  # events fetched and not acknowledged, by the device's own count
     def ack_event(self) -> None: ...
     def destroy(self) -> None: ...
     # Only a driver in Python has these. An entry is wr_id, status, opcode, nbytes, imm, qp_num.

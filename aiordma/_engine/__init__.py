@@ -4,6 +4,8 @@ from .engine import (
     Completion,
     CompletionChannel,
     CompletionQueue,
+    Link,
+    Loan,
     Lock,
     Memory,
     Message,
@@ -19,11 +21,14 @@ from .engine import (
     flattened,
     plain_view,
 )
+from .engine import _unpickle_remote_region as unpickle_remote_region
 
 __all__ = [
     "Completion",
     "CompletionChannel",
     "CompletionQueue",
+    "Link",
+    "Loan",
     "Lock",
     "Memory",
     "Message",
@@ -38,4 +43,5 @@ __all__ = [
     "byte_view",
     "flattened",
     "plain_view",
+    "unpickle_remote_region",
 ]

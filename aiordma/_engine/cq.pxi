@@ -1,7 +1,7 @@
 # The drain. docs/completions.md shows the race behind each of its rules.
 
 # A wr_id, from the top: a 12-bit tag, the QP's token (30), the queue (1), a sequence number (21).
-# Tokens are not reused, so that what a destroyed QP left in the CQ matches nothing.
+# A token recurs only after 2**30 QPs, so what a destroyed QP left in the CQ matches nothing.
 cdef uint64_t WR_TAG = 0xA1D
 cdef enum:
     TAG_SHIFT = 52
@@ -40,11 +40,10 @@ cdef class CompletionChannel:
     def _on_readable(self):
         cdef CompletionQueue cq
         try:
-            while (port := self.channel.get_event()) is not None:
-                cq = (<DriverCq?>port).owner
+            while (driver_cq := self.channel.get_event()) is not None:
+                cq = (<DriverCq?>driver_cq).owner
                 cq.events_fetched += 1
-                port.ack_event()  # rule 5
-                cq.events_acked += 1
+                driver_cq.ack_event()  # rule 5
                 cq.set_armed(False)
                 cq.need_turn(False)  # rule 1: also if it will find nothing
                 # Only an armed CQ raises an event, so this spares the read that ends in EAGAIN.
@@ -54,7 +53,7 @@ cdef class CompletionChannel:
         except OSError as error:
             self.unwatch()
             for cq in list(self.cqs):
-                cq._fail(ConnectionLostError(
+                cq.fail(ConnectionLostError(
                     f"the completion channel failed ({error.strerror}): the device was removed, "
                     "or the channel closed by its owner. Open the device again."
                 ))
@@ -64,23 +63,22 @@ cdef class CompletionChannel:
 cdef class CompletionQueue:
     cdef Reactor reactor
     cdef CompletionChannel channel
-    cdef DriverCq port  # None once closed or failed
+    cdef DriverCq driver_cq  # None once closed or failed
     cdef dict qps
     cdef QueuePair recent_qp
     cdef bint is_armed, turn_is_pending, is_dispatching
     cdef int64_t window  # the longest that it may be; `renew_window` fits it to the traffic
     cdef int64_t fitted_window, window_ends, last_entry
-    cdef readonly object _cause
+    cdef readonly object error
     cdef readonly uint64_t events_fetched
-    cdef readonly uint64_t events_acked
-    cdef readonly uint64_t _arms, _completions
+    cdef readonly uint64_t arms, completions
 
-    def __init__(self, CompletionChannel channel not None, DriverCq port not None):
+    def __init__(self, CompletionChannel channel not None, DriverCq driver_cq not None):
         self.reactor = channel.reactor
         self.channel = channel
-        self.port = port
+        self.driver_cq = driver_cq
         self.qps = {}
-        port.owner = self
+        driver_cq.owner = self
         channel.cqs.add(self)
         self.need_turn()
 
@@ -99,12 +97,12 @@ cdef class CompletionQueue:
         """Drain, re-arm, drain again. True if it needs another turn before it may sleep."""
         cdef int budget = POLLS_PER_TURN
         cdef int error
-        while self.port is not None:
+        while self.driver_cq is not None:
             if self.poll_once():
                 budget -= 1
                 if not budget:
                     return True
-            elif self.port is None:
+            elif self.driver_cq is None:
                 break
             elif self.window_ends and monotonic_ns() < self.window_ends:
                 return True
@@ -112,11 +110,11 @@ cdef class CompletionQueue:
                 return False  # the only way to sleep: armed, and polled since (rule 2)
             else:
                 self.window_ends = 0
-                error = self.port.c_arm()
+                error = self.driver_cq.c_arm()
                 if error:
                     self.fail_in("ibv_req_notify_cq", error)
                 else:
-                    self._arms += 1
+                    self.arms += 1
                     self.set_armed(True)
         return False
 
@@ -125,14 +123,14 @@ cdef class CompletionQueue:
         cdef abi.ibv_wc entries[POLL_BATCH]
         cdef int count, i
         # Dropping a buffer can run a finalizer, whose poll would overtake the rest of the batch.
-        if self.port is None or self.is_dispatching:
+        if self.driver_cq is None or self.is_dispatching:
             return 0
-        count = self.port.c_poll(POLL_BATCH, entries)
+        count = self.driver_cq.c_poll(POLL_BATCH, entries)
         if count < 0:
             self.fail_in("ibv_poll_cq", -count)
         if count <= 0:
             return 0
-        self._completions += count
+        self.completions += count
         if self.window:
             self.renew_window()
         errors = None
@@ -165,25 +163,19 @@ cdef class CompletionQueue:
         cdef uint32_t token = (entry.wr_id >> TOKEN_SHIFT) & TOKEN_MASK
         cdef QueuePair qp = self.recent_qp
         if entry.wr_id >> TAG_SHIFT != WR_TAG:
-            self._on_foreign((<char*>entry)[:sizeof(abi.ibv_wc)])
+            self.on_foreign((<char*>entry)[:sizeof(abi.ibv_wc)])
             return
         if qp is None or qp.token != token:
             qp = self.recent_qp = self.qps.get(token)
             if qp is None:
                 return
-        try:
-            if entry.wr_id & RECV_BIT:
-                qp.receives.complete(entry)
-            else:
-                qp.sends.complete(entry)
-        finally:
-            if qp.cause is not None:
-                qp.note_progress()
+        if entry.status == abi.IBV_WC_SUCCESS or not qp.holds_back(entry):
+            qp.complete(entry)
 
-    def _on_foreign(self, entry):
+    def on_foreign(self, entry):
         """The `ibv_wc` of work that we did not post, which only a borrowed CQ has."""
 
-    def _busy_poll(self, double seconds):
+    def busy_poll(self, double seconds):
         self.window = max(self.window, <int64_t>(seconds * 1e9))
 
     cdef attach(self, QueuePair qp):
@@ -195,27 +187,26 @@ cdef class CompletionQueue:
         self.recent_qp = None
 
     cdef fail_in(self, str verb, int code):
-        self._fail(ConnectionLostError(
+        self.fail(ConnectionLostError(
             f"the CQ failed in {verb} ({os.strerror(code)}): it overran, its owner closed it, or "
             "the device is gone. Close it and its QPs, and connect again."
         ))
 
-    def _fail(self, error):
+    def fail(self, error):
         """No completion will come any more."""
-        if self._cause is None:
-            self._cause = error
-        self.port = None
+        if self.error is None:
+            self.error = error
+        self.driver_cq = None
         self.set_armed(False)
         self.channel.cqs.discard(self)
         for qp in list(self.qps.values()):
-            (<QueuePair>qp)._destroy(error)
+            (<QueuePair>qp).link.destroy(error)
 
-    def _count_async_event(self):
+    def count_async_event(self):
         """The driver acknowledges these as it fetches them."""
         self.events_fetched += 1
-        self.events_acked += 1
 
-    def _drain(self):
+    def drain(self):
         """Dispatch all that is there now, as a posting task may."""
         while self.poll_once():
             pass

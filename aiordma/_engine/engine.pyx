@@ -6,6 +6,7 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
 from cpython.memoryview cimport PyMemoryView_GET_BUFFER
 from cpython.pythread cimport PyThread_get_thread_ident
+from libc.errno cimport ENOTCONN
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
@@ -26,7 +27,7 @@ import struct
 import sys
 
 from .._errors import (
-    ClosedError, ConnectionLostError, QueueFullError, RdmaError, completion_error,
+    ClosedError, ConnectionLostError, QueueFullError, RdmaError, UnsupportedError, completion_error,
 )
 
 logger = logging.getLogger("aiordma")
@@ -43,3 +44,4 @@ include "cq.pxi"
 include "send_queue.pxi"
 include "recv_queue.pxi"
 include "qp.pxi"
+include "link.pxi"

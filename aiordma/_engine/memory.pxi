@@ -167,10 +167,6 @@ cdef class RegionSlice:
         self.memory().check_open()
         return new_remote(self.addr, self.length, self.memory().rkey)
 
-    @property
-    def _region(self):
-        return self.memory()
-
     def __getitem__(self, index):
         cdef RegionSlice part = RegionSlice.__new__(RegionSlice)
         offset, part.length = span_of(index, self.length)
@@ -186,38 +182,39 @@ cdef class RegionSlice:
 
 
 cdef class Memory(RegionSlice):
-    """A registration, and the count of the work that uses it."""
+    """A registration, and the count of the work and the loans that use it."""
 
     cdef readonly uint32_t lkey
     cdef readonly uint32_t rkey
     cdef readonly Py_ssize_t _uses
     cdef readonly WaitQueue _unused
+    cdef public object _owner  # what holds the memory in place
     cdef object domain
     cdef object source  # the buffer; None for memory that the CPU may be unable to read
+    cdef set loans
     cdef void** guard   # a borrowed region's owner sets this pointer to NULL on closing
-    cdef bint writable, is_open, is_temporary
+    cdef bint writable, peer_can_read, can_be_read_into, is_open
 
     def __init__(
-        self, Reactor reactor, domain, *, uint64_t addr, uint64_t length, bint writable, source,
+        self, Reactor reactor, domain, *, uint64_t addr, uint64_t length, uint32_t lkey,
+        uint32_t rkey, bint writable, bint peer_can_read, bint can_be_read_into, source, owner,
         size_t guard=0,
     ):
-        self.addr, self.length = addr, length
-        self.domain, self.source, self.writable = domain, source, writable
+        self.addr, self.length, self.lkey, self.rkey = addr, length, lkey, rkey
+        self.domain, self.source, self._owner = domain, source, owner
+        self.writable, self.peer_can_read = writable, peer_can_read
+        self.can_be_read_into = can_be_read_into
         self.guard = <void**>guard
         self._unused = WaitQueue(reactor)
-
-    def _open(self, uint32_t lkey, uint32_t rkey):
-        self.lkey, self.rkey, self.is_open = lkey, rkey, True
+        self.loans = set()
+        self.is_open = True
 
     def _refuse_work(self):
         self.is_open = False
 
-    def _lend(self):
-        """A peer is to read it: closing waits for `_take_back`, as it does for work."""
-        self._uses += 1
-
-    def _take_back(self):
-        self.let_go()
+    def _recall_loans(self):
+        for loan in list(self.loans):
+            (<Loan>loan).on_close()
 
     cdef inline check_open(self):
         if not self.is_open or (self.guard != NULL and self.guard[0] == NULL):
@@ -230,10 +227,29 @@ cdef class Memory(RegionSlice):
             self.check_open()  # its owner may have freed the memory
         return byte_view(self.source)
 
-    cdef inline let_go(self):
+    cdef inline release(self):
         self._uses -= 1
         if self._uses == 0:
-            if self.is_temporary:
-                self.abort()
-            else:
-                self._unused.wake_all()
+            self._unused.wake_all()
+
+
+@cython.final
+cdef class Loan:
+    """A use of a region besides posted work. Closing the region waits for `release`, as it does
+    for work, and then calls `on_close`. Raises `ClosedError` if the region is closed already."""
+
+    cdef Memory memory
+    cdef object on_close
+
+    def __init__(self, RegionSlice part not None, on_close):
+        part.memory().check_open()
+        self.memory, self.on_close = part.memory(), on_close
+        self.memory.loans.add(self)
+        self.memory._uses += 1
+
+    def release(self):
+        cdef Memory memory = self.memory
+        if memory is not None:
+            self.memory = None
+            memory.loans.remove(self)
+            memory.release()

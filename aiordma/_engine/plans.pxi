@@ -1,10 +1,15 @@
 # From an operation's arguments to its `Work`. All checking is here, before anything is posted.
 
+# Checking a plain buffer takes about a microsecond, so a long list of them takes several turns.
+cdef enum:
+    BUFFERS_PER_TURN = 512
+
+
 cdef inline Work new_work(QueuePair qp, int opcode, imm):
     qp.reactor.check()
-    if qp.cause is not None or qp.is_closing:
+    if qp.error is not None or qp.is_closing:
         raise qp.refusal()
-    if opcode != RECEIVE and not (qp._connected or qp._was_connected_by_owner()):
+    if opcode != RECEIVE and not (qp.is_connected or qp.control.was_connected_by_owner()):
         raise RdmaError("the QP is not connected. Call `await qp.connect(address)` first.")
     cdef Work work = Work.__new__(Work)
     work.reactor = qp.reactor
@@ -13,7 +18,17 @@ cdef inline Work new_work(QueuePair qp, int opcode, imm):
     if imm is not None:
         work.imm = in_range(imm, LARGEST_32, "imm")
         work.has_imm = True
+        if not (qp.has_send_immediates if opcode == abi.IBV_WR_SEND else qp.has_write_immediates):
+            raise UnsupportedError(
+                f"on this device {OPERATION_NAMES[opcode]} takes no imm=. "
+                "Put the number in a message instead; see device.capabilities."
+            )
     return work
+
+
+cdef inline bint needs_own_pin(Work work, Memory memory) noexcept:
+    """iWARP reads only into memory that has REMOTE_WRITE."""
+    return work.opcode == abi.IBV_WR_RDMA_READ and not memory.can_be_read_into
 
 
 cdef inline Piece* add_slice(Work work, RegionSlice part) except NULL:
@@ -31,6 +46,8 @@ cdef inline Piece* add_slice(Work work, RegionSlice part) except NULL:
     piece.opaque = memory.source is None
     work.is_zero_copy = work.exposes_memory = True
     work.hold_region(memory)
+    if needs_own_pin(work, memory) and part.length:
+        piece.span = work.cover(memory, part.addr, part.length)
     return piece
 
 
@@ -49,15 +66,13 @@ cdef Piece* add_buffer(Work work, buffer, bint may_stage) except NULL:
             raise ValueError("the buffer is read-only, so nothing can be received or read into it")
         is_frozen = type(buffer.obj) is bytes
         piece = work.add_piece(address_of(buffer), len(buffer))
-    work.hold_buffer(buffer)
     if may_stage and not incoming and piece.length <= work.qp.sends.copy_limit:
         piece.staged = True
+        work.hold_buffer(buffer)
     elif piece.length:
         work.is_zero_copy = True
         work.exposes_memory |= not is_frozen
-        if work.unpinned is None:
-            work.unpinned = []
-        work.unpinned.append((work.count - 1, buffer))
+        piece.span = work.add_span(piece.addr, piece.length, buffer)
     return piece
 
 
@@ -146,16 +161,30 @@ cdef inline Work plan_transfer(QueuePair qp, int opcode, local, remote, imm):
     return work
 
 
-cdef Work plan_many(QueuePair qp, int opcode, pairs):
+async def transfer_many(QueuePair qp, int opcode, pairs):
     cdef Work work = new_work(qp, opcode, None)
+    cdef Py_ssize_t buffers = 0
     if type(pairs) is Pages:
         add_pages(work, <Pages>pairs)
-        return work
+        await work
+        return
     pairs = list(pairs)  # first, as an iterator could close the regions that we have checked
     work.reserve(len(pairs))
-    for local, remote in <list>pairs:
-        add_transfer(work, local, remote)
-    return work
+    try:
+        for local, remote in <list>pairs:
+            add_transfer(work, local, remote)
+            buffers += not isinstance(local, RegionSlice)
+            if buffers == BUFFERS_PER_TURN:
+                buffers = 0
+                work.wait_in_line()
+                await new_checkpoint(qp.reactor)
+                if work.is_done:  # the QP has failed
+                    break
+    except BaseException:
+        if work.is_claimed:
+            work.interrupted()
+        raise
+    await work
 
 
 cdef add_pages(Work work, Pages pages):
@@ -163,7 +192,11 @@ cdef add_pages(Work work, Pages pages):
     if not pages.count:
         return
     work.reserve(pages.count)
-    cdef Piece page = add_slice(work, pages.local)[0]
+    offsets = pages.local_offsets.base
+    cdef RegionSlice touched = pages.local
+    if needs_own_pin(work, pages.local.memory()):  # open no more of the region than needed
+        touched = pages.local[min(offsets):max(offsets) + pages.nbytes]
+    cdef Piece page = add_slice(work, touched)[0]
     page.length = pages.nbytes
     page.rkey = pages.remote.rkey
     for i in range(pages.count):
@@ -187,7 +220,9 @@ cdef Work plan_atomic(QueuePair qp, int opcode, remote, uint64_t operand, uint64
     if target.length != 8 or target.addr % 8:
         raise ValueError(f"an atomic needs 8 bytes at an address that 8 divides, not {target}")
     if not qp.has_atomics:
-        raise RdmaError("this device has no atomics. Send the peer a request instead.")
+        raise UnsupportedError(
+            "this device has no atomics. Send the peer a request instead; see device.capabilities."
+        )
     work.operand, work.swap = operand, swap
     cdef Piece* piece = work.add_piece(<size_t>&work.old_value, 8)
     piece.staged = piece.opaque = True

@@ -1,19 +1,20 @@
-# A QP's operations, and how it fails: stop posting, move to the error state, poll for a bounded
-# time, destroy, fail what remains, and only then let go of the buffers.
+# A QP's operations, and its state once it has failed. link.pxi has the steps of closing.
 
-# How well a cause explains a failure. A better one replaces it, as long as nobody has been told.
+# How well an error explains a failure. A better one replaces it, as long as nobody has been told.
 cdef enum Rank:
     UNEXPLAINED
     DISCONNECTED
     EXPLAINED
 
-cdef double FLUSH_SECONDS = 1.0
+cdef double CAUSE_SECONDS = 1.0  # how long an iWARP QP waits to learn why it was flushed
 cdef uint32_t last_token = 0
 
 
 cdef class QueuePair:
     cdef Reactor reactor
-    cdef DriverQp port  # None once destroyed
+    cdef Link link
+    cdef object control      # the core's `QpControl`, which makes the calls that may block
+    cdef DriverQp driver_qp  # None once it is being destroyed
     cdef SendQueue sends
     cdef RecvQueue receives
     cdef object domain
@@ -22,53 +23,76 @@ cdef class QueuePair:
     cdef uint64_t wr_id_base
     cdef int64_t window
     cdef double cancel_grace
-    cdef bint has_atomics, is_closing, ended_before_closing, delivery_is_due
-    cdef object cause
+    cdef bint has_atomics, has_send_immediates, has_write_immediates, is_iwarp
+    cdef bint is_connected, is_closing, failed_before_closing, delivery_is_due
+    cdef object error
     cdef Rank rank
-    cdef object flush_timer
+    cdef object timer        # for the flush, or before that for the cause
+    cdef list held_flushes   # the wr_ids of flushed work, while the cause is awaited; else None
     cdef object on_message, on_end
-    cdef readonly WaitQueue _progress
-    cdef public bint _connected
+    cdef WaitQueue progress
 
     def __init__(
-        self, DriverQp port not None, domain, *, CompletionQueue send_cq not None,
-        CompletionQueue recv_cq not None, capacity, max_message, has_atomics,
-        RegionSlice staging not None, RegionSlice ring, double busy_poll, double cancel_grace,
+        self, Link link not None, control, DriverQp driver_qp not None, domain, *,
+        CompletionQueue send_cq not None, CompletionQueue recv_cq not None, capacity, capabilities,
+        max_message, memoryview pool not None, uint32_t lkey, staging_size, recv_size,
+        double busy_poll, double cancel_grace,
     ):
+        """`pool` is registered with `lkey`, and holds the staging area and then the ring."""
         global last_token
         last_token = self.token = (last_token + 1) & TOKEN_MASK
         self.wr_id_base = WR_TAG << TAG_SHIFT | <uint64_t>self.token << TOKEN_SHIFT
         self.reactor = send_cq.reactor
-        self.port, self.domain = port, domain
-        self.pool = staging.memory().view
+        self.link, self.control, self.driver_qp, self.domain = link, control, driver_qp, domain
+        link.qp = self
+        self.pool = pool
         self.window = <int64_t>(busy_poll * 1e9)
         self.cancel_grace = cancel_grace
-        self.has_atomics = has_atomics
-        self._progress = WaitQueue(self.reactor)
-        self.sends = SendQueue(self, send_cq, capacity, max_message, staging)
-        self.receives = RecvQueue(self, recv_cq, capacity, ring)
+        self.has_atomics = capabilities.atomics
+        self.has_send_immediates = capabilities.send_immediates
+        self.has_write_immediates = capabilities.write_immediates
+        self.is_iwarp = capabilities.transport == "iwarp"
+        self.progress = WaitQueue(self.reactor)
+        self.sends = SendQueue(
+            self, send_cq, capacity, capabilities.read_sges, max_message, address_of(pool),
+            staging_size, lkey,
+        )
+        self.receives = RecvQueue(
+            self, recv_cq, capacity, address_of(pool) + staging_size, recv_size, lkey
+        )
         send_cq.attach(self)
         recv_cq.attach(self)
-        if ring is not None:
+        if recv_size is not None:
             self.receives.refill()
 
     async def send(self, data, *, imm=None):
         """Send one message: a buffer, a region slice, or a list of them.
 
-        On return the buffer is reusable and the peer's NIC has the message. After an error or a
-        cancellation it has gone whole or not at all. `imm` is a 32-bit number sent beside it.
+        On return the buffer is reusable and the peer's NIC has the message; on iWARP, it may still
+        be on its way. `imm` is a 32-bit number sent beside it. After an error or a cancellation it
+        has gone whole or not at all. Cancelling waits only if the NIC is reading mutable memory.
+
+        Raises:
+            ValueError: It is larger than the port's message limit.
+            UnsupportedError: `imm` is given, and the device's sends have no immediates.
+            PeerClosedError, ConnectionLostError, CompletionError, ClosedError: The QP has ended.
         """
         await plan_send(self, data, imm)
 
     async def write(self, local, remote, *, imm=None):
         """Copy `local` (a buffer, a region slice, or a list) to `remote`, of the same length.
 
-        With `imm`, the peer learns of it through `recv_message`, once all the data is there.
+        With `imm`, the peer learns of it through `recv_message`, once all the data is there. Raises
+        as `send`, and `ValueError` if the lengths differ. After an error or a cancellation, any
+        part may have been written.
         """
         await plan_transfer(self, abi.IBV_WR_RDMA_WRITE, local, remote, imm)
 
     async def read(self, local, remote):
-        """Fill `local` (a writable buffer, a region slice, or a list) from `remote`."""
+        """Fill `local` (a writable buffer, a region slice, or a list) from `remote`.
+
+        Raises as `write`. Cancelling waits until the NIC has stopped filling `local`.
+        """
         await plan_transfer(self, abi.IBV_WR_RDMA_READ, local, remote, None)
 
     async def write_many(self, pairs):
@@ -76,14 +100,21 @@ cdef class QueuePair:
 
         Every pair is checked first. After an error or a cancellation, some may have been written.
         """
-        await plan_many(self, abi.IBV_WR_RDMA_WRITE, pairs)
+        await transfer_many(self, abi.IBV_WR_RDMA_WRITE, pairs)
 
     async def read_many(self, pairs):
-        """`read` any number of `(local, remote)` pairs, or `Pages`, with one wake-up."""
-        await plan_many(self, abi.IBV_WR_RDMA_READ, pairs)
+        """`read` any number of `(local, remote)` pairs, or `Pages`, with one wake-up.
+
+        Every pair is checked first. After an error or a cancellation, some may have been read.
+        """
+        await transfer_many(self, abi.IBV_WR_RDMA_READ, pairs)
 
     async def fetch_add(self, remote, value):
-        """Add to the 64-bit number at `remote`, atomically; return what it was, unsigned."""
+        """Add to the 64-bit number at `remote`, atomically; return what it was, unsigned.
+
+        Raises as `write`, and `UnsupportedError` if the device has no atomics. If cancelled, it may
+        still take effect.
+        """
         cdef Work work = plan_atomic(
             self, abi.IBV_WR_ATOMIC_FETCH_AND_ADD, remote, operand_of(value, "value"), 0
         )
@@ -91,7 +122,10 @@ cdef class QueuePair:
         return work.old_value
 
     async def compare_swap(self, remote, expected, new):
-        """Store `new` at `remote` if it holds `expected`, atomically; return what it held."""
+        """Store `new` at `remote` if it holds `expected`, atomically; return what it held.
+
+        Raises and is cancelled as `fetch_add`.
+        """
         cdef Work work = plan_atomic(
             self, abi.IBV_WR_ATOMIC_CMP_AND_SWP, remote, operand_of(expected, "expected"),
             operand_of(new, "new"),
@@ -174,34 +208,7 @@ cdef class QueuePair:
         queue.post_work(work)
         return pending
 
-    def _was_connected_by_owner(self):
-        """Only a borrowed QP can be connected behind our back."""
-        return False
-
-    # For a protocol on top, which has no task of its own.
-
-    def _push(self, bytes data not None):
-        """Send in turn, with nobody waiting. The caller bounds how many; `on_end` tells failure."""
-        if self.cause is not None or self.is_closing:
-            return
-        cdef Work work = plan_send(self, data, None)
-        work.pin_now()
-        self.sends.submit(work)
-        self.sends.ring_now_or_soon()
-
-    async def _read_noting(self, local, remote, on_filled):
-        """As `read`, and call `on_filled()` if every byte came, though a cancellation follows."""
-        cdef Work work = plan_transfer(self, abi.IBV_WR_RDMA_READ, local, remote, None)
-        try:
-            await work
-        finally:
-            if work.is_done and not work.has_failed and work.next_piece == work.count:
-                on_filled()
-
-    def _deliver_to(self, on_message, on_end):
-        """Call `on_message(bytes)` for each message, then `on_end(error)` once, from the loop."""
-        self.on_message, self.on_end = on_message, on_end
-        self.need_delivery()
+    # Delivering to a protocol on top, which has no task of its own.
 
     cdef inline need_delivery(self):
         if not self.delivery_is_due:
@@ -212,144 +219,98 @@ cdef class QueuePair:
     cdef deliver(self):
         cdef RecvQueue queue = self.receives
         self.delivery_is_due = False
-        if self.cause is not None and self.rank == UNEXPLAINED:
-            self._find_cause()
+        if self.error is not None and self.rank == UNEXPLAINED:
+            self.control.read_events()
         while self.on_message is not None and queue.taken < queue.arrived and not self.is_closing:
             self.on_message(queue.take(queue.peek()))
         if self.on_end is not None and (self.is_closing or queue.has_ended()):
             on_end, self.on_message, self.on_end = self.on_end, None, None
             on_end(self.refusal())
 
-    # Failing and closing.
+    # Completing and failing.
+
+    cdef inline complete(self, abi.ibv_wc* entry):
+        try:
+            if entry.wr_id & RECV_BIT:
+                self.receives.complete(entry)
+            else:
+                self.sends.complete(entry)
+        finally:
+            if self.error is not None:
+                self.note_progress()
+
+    cdef bint holds_back(self, abi.ibv_wc* entry) except -1:
+        """On iWARP a peer's close flushes our work before rdma_cm reports it. So that the work
+        fails with the right error, its completions wait for that report."""
+        if entry.status == abi.IBV_WC_WR_FLUSH_ERR and self.await_cause():
+            self.held_flushes.append(entry.wr_id)
+            return True
+        self.release_flushes()  # they came first
+        return False
+
+    cdef bint await_cause(self) except -1:
+        if self.error is not None or not (self.is_iwarp and self.control.has_cm_id):
+            return False
+        if self.held_flushes is None:
+            self.held_flushes = []
+            self.set_timer(CAUSE_SECONDS, self.link.stop_awaiting_cause)
+        return True
+
+    cdef release_flushes(self):
+        cdef abi.ibv_wc entry
+        wr_ids, self.held_flushes = self.held_flushes, None
+        entry.status, entry.vendor_err = abi.IBV_WC_WR_FLUSH_ERR, 0
+        for wr_id in wr_ids or ():
+            entry.wr_id = wr_id
+            self.complete(&entry)
+
+    cdef set_timer(self, double seconds, callback):
+        if self.timer is not None:
+            self.timer.cancel()
+        self.timer = None if callback is None else self.reactor.loop.call_later(seconds, callback)
 
     cdef failure(self):
-        return copy.copy(self.cause)  # each task gets its own traceback
+        return copy.copy(self.error)  # each task gets its own traceback
 
     cdef refusal(self):
         return ClosedError("the QP is closed") if self.is_closing else self.failure()
 
     cdef fail(self, error, Rank rank):
-        cdef bint was_well = self.cause is None
+        """Post no more, and have the NIC flush what is posted."""
+        cdef bint was_well = self.error is None
         if was_well or rank > self.rank:
-            self.cause, self.rank = error, rank
+            self.error, self.rank = error, rank
         if not was_well:
             return
+        self.set_timer(0, None)
         self.sends.fail_unposted()
         self.need_delivery()
-        if self.port is None:
-            return
-        try:
-            self.port.to_error()
-        except OSError:
-            self._destroy(error)  # the device is gone, and flushes nothing
-            return
-        self.flush_timer = self.reactor.loop.call_later(FLUSH_SECONDS, self._give_up_flushing)
-        # Some NICs make flush entries only while they are polled.
-        self.sends.cq.need_turn()
-        self.receives.cq.need_turn()
+        if self.driver_qp is not None:
+            self.control.move_to_error()
+        self.release_flushes()
         self.note_progress()
 
     cdef fail_with_status(self, str operation, abi.ibv_wc* entry):
         cdef Rank rank = UNEXPLAINED if entry.status == abi.IBV_WC_WR_FLUSH_ERR else EXPLAINED
-        if self.cause is None or rank > self.rank:
+        if self.error is None or rank > self.rank:
             self.fail(completion_error(operation, entry.status, entry.vendor_err), rank)
 
     cdef fail_to_post(self, str verb, int code):
+        if code == ENOTCONN and self.await_cause():
+            return
         # Nobody can say how much of a failed chain the NIC took.
-        self._destroy(ConnectionLostError(
+        self.link.destroy(ConnectionLostError(
             f"{verb} failed ({os.strerror(code)}): the device is gone, or someone else has filled "
             "or closed this QP. Connect again."
         ))
+
+    cdef inline bint has_work(self) noexcept:
+        return not self.sends.is_idle() or self.receives.completed < self.receives.posted
 
     cdef note_progress(self):
         if self.receives.has_ended():
             self.receives.receivers.wake_all()
             self.need_delivery()
-        if self.flush_timer is not None and not self._has_work():
-            self.flush_timer.cancel()
-            self.flush_timer = None
-        self._progress.wake_all()
-
-    def _give_up_flushing(self):
-        self.sends.cq._drain()  # the loop may merely have been busy
-        self.receives.cq._drain()
-        if self._has_work():
-            self._destroy(self.cause)
-
-    def _fail(self, error):
-        self.fail(error, EXPLAINED)
-
-    def _disconnected(self, error):
-        self.fail(error, DISCONNECTED)
-
-    def _abort_with(self, error):
-        """Destroy an open QP, but first take what has arrived: some NICs would delete that."""
-        self.fail(error, EXPLAINED)
-        self.sends.cq._drain()
-        self.receives.cq._drain()
-        self._destroy(error)
-
-    def _start_closing(self):
-        if not self.is_closing and self.receives.taken == self.receives.arrived:
-            self.ended_before_closing = self.cause is not None
-        self.is_closing = True
-        self.receives.receivers.wake_all()
-        self.receives.discard()
-        self.need_delivery()
-
-    cpdef _destroy(self, error):
-        """End all work at once: when the QP is gone, the NIC has let go of every buffer."""
-        cdef DriverQp port = self.port
-        if port is None:
-            return
-        self.port = None
-        if self.cause is None or (self.rank == UNEXPLAINED and type(error) is not ClosedError):
-            self.fail(error, EXPLAINED)
-        try:
-            self._destroy_port(port)
-        finally:
-            self.sends.cq.detach(self)
-            self.receives.cq.detach(self)
-            self.sends.fail_posted()
-            while self.receives.completed < self.receives.posted:
-                self.receives.fail_oldest()
-            self.note_progress()
-
-    def _drop_buffers(self):
-        """After `_start_closing` and `_destroy`, when nothing reads them any more."""
-        self.pool = None
-
-    cpdef bint _has_work(self):
-        return not self.sends.is_idle() or self.receives.completed < self.receives.posted
-
-    def _has_sent_all(self):
-        return self.sends.is_idle()
-
-    def _uses(self, Memory memory):
-        for work in self.sends.unfinished() + (self.receives.works or []):
-            if work is not None and (<Work>work).uses(memory):
-                return True
-        return False
-
-    @property
-    def _cause(self):
-        return None if self.cause is None else self.failure()
-
-    def _counters(self):
-        cdef SendQueue queue = self.sends
-        return {
-            "sends": queue.operations[<int>abi.IBV_WR_SEND],
-            "writes": queue.operations[<int>abi.IBV_WR_RDMA_WRITE],
-            "reads": queue.operations[<int>abi.IBV_WR_RDMA_READ],
-            "atomics": (
-                queue.operations[<int>abi.IBV_WR_ATOMIC_CMP_AND_SWP]
-                + queue.operations[<int>abi.IBV_WR_ATOMIC_FETCH_AND_ADD]
-            ),
-            "receives": self.receives.arrived,
-            "bytes_sent": queue.nbytes[<int>abi.IBV_WR_SEND],
-            "bytes_written": queue.nbytes[<int>abi.IBV_WR_RDMA_WRITE],
-            "bytes_read": queue.nbytes[<int>abi.IBV_WR_RDMA_READ],
-            "bytes_received": self.receives.nbytes,
-            "doorbells": queue.doorbells,
-            "slot_waits": queue.slot_waits,
-        }
+        if self.error is not None and not self.has_work():
+            self.set_timer(0, None)
+        self.progress.wake_all()

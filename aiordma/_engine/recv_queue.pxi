@@ -21,27 +21,29 @@ cdef class RecvQueue:
     cdef WaitQueue receivers
     cdef uint64_t nbytes
 
-    def __init__(self, QueuePair qp, CompletionQueue cq, capacity, RegionSlice ring):
+    def __init__(self, QueuePair qp, CompletionQueue cq, capacity, ring, slot_size, lkey):
         self.qp, self.cq = qp, cq
         self.depth = capacity.recv_depth
         self.sges = min(capacity.recv_sges, MAX_SGES)
         self.receivers = WaitQueue(qp.reactor, cq)
-        if ring is None:
+        self.ring, self.ring_lkey = ring, lkey
+        if slot_size is None:
             self.works = [None] * <Py_ssize_t>self.depth
         else:
             self.arrivals = <Arrival*>allocate(self.depth, sizeof(Arrival))
-            self.ring, self.slot_size = ring.addr, ring.length // self.depth
-            self.ring_lkey = ring.memory().lkey
+            self.slot_size = slot_size
 
     def __dealloc__(self):
         PyMem_Free(self.arrivals)
 
     cdef post(self, abi.ibv_sge* sges, int count):
+        if not count:
+            count = self.qp.sends.fill_empty_entry(sges)
         cdef abi.ibv_recv_wr wr = abi.ibv_recv_wr(
             self.qp.wr_id_base | RECV_BIT | (self.posted & SEQUENCE_MASK), NULL, sges, count
         )
         self.posted += 1
-        cdef int error = self.qp.port.c_post_recv(&wr)
+        cdef int error = self.qp.driver_qp.c_post_recv(&wr)
         if error:
             self.qp.fail_to_post("ibv_post_recv", error)
 
@@ -50,14 +52,15 @@ cdef class RecvQueue:
 
     cdef refill(self):
         cdef abi.ibv_sge sge
-        while self.posted - self.taken < self.depth and self.qp.cause is None:
+        while self.posted - self.taken < self.depth and self.qp.error is None:
             sge = abi.ibv_sge(self.slot_at(self.posted), self.slot_size, self.ring_lkey)
             self.post(&sge, 1 if self.slot_size else 0)
 
     cdef post_work(self, Work work):
         cdef abi.ibv_sge sges[MAX_SGES]
         cdef int count = 0
-        if self.qp.cause is not None:
+        work.claim()
+        if self.qp.error is not None:
             work.fail_unposted()
             return
         for i in range(work.count):
@@ -122,7 +125,7 @@ cdef class RecvQueue:
             self.refill()
 
     cdef inline bint has_ended(self) noexcept:
-        return self.qp.cause is not None and self.completed == self.posted
+        return self.qp.error is not None and self.completed == self.posted
 
     cdef inline bint has_news(self) noexcept:
         return self.taken < self.arrived or self.qp.is_closing or self.has_ended()
@@ -139,7 +142,7 @@ cdef class RecvQueue:
     cdef Arrival* peek(self) except NULL:
         if self.qp.is_closing or self.taken == self.arrived:
             # Tasks that were waiting when it failed get that cause, even if it is closed now.
-            raise self.qp.failure() if self.qp.ended_before_closing else self.qp.refusal()
+            raise self.qp.failure() if self.qp.failed_before_closing else self.qp.refusal()
         return &self.arrivals[self.taken % self.depth]
 
     cdef bytes take(self, Arrival* arrival):

@@ -23,7 +23,7 @@ cdef class SendQueue:
     cdef QueuePair qp
     cdef CompletionQueue cq
     cdef WaitQueue backlog
-    cdef int sges
+    cdef int sges, read_sges
     cdef uint64_t depth, max_message, max_inline, copy_limit
 
     # A request's slot is its sequence number, masked; so is the end of its part of the staging.
@@ -45,12 +45,14 @@ cdef class SendQueue:
     cdef uint64_t nbytes[8]
 
     def __init__(
-        self, QueuePair qp, CompletionQueue cq, capacity, max_message, RegionSlice staging
+        self, QueuePair qp, CompletionQueue cq, capacity, read_sges, max_message, staging,
+        staging_size, lkey,
     ):
         self.qp, self.cq = qp, cq
         self.backlog = WaitQueue(qp.reactor)
         self.depth = capacity.send_depth
         self.sges = min(capacity.send_sges, MAX_SGES)
+        self.read_sges = min(read_sges, self.sges)
         self.max_inline = capacity.inline
         self.max_message = min(max_message, 1 << 31)
         self.mask = (1 << (capacity.send_depth - 1).bit_length()) - 1
@@ -59,8 +61,7 @@ cdef class SendQueue:
         # Half the queue at most, so that the NIC works on one chain while we refill the other.
         self.chain_room = max(1, min(<int>self.depth // 2, <int>MAX_CHAIN))
         self.chain = <Request*>allocate(self.chain_room, sizeof(Request))
-        self.staging, self.staging_size = staging.addr, staging.length
-        self.staging_lkey = staging.memory().lkey
+        self.staging, self.staging_size, self.staging_lkey = staging, staging_size, lkey
         self.copy_limit = min(self.staging_size // MAX_SGES, self.max_message)
 
     def __dealloc__(self):
@@ -73,10 +74,10 @@ cdef class SendQueue:
     cdef inline submit(self, Work work):
         if not work.is_claimed:
             work.claim()
-        if self.qp.cause is None and self.backlog.first is None and self.build_all(work):
+        if self.qp.error is None and self.backlog.first is None and self.build_all(work):
             self.finish_posting(work)
             return
-        if self.qp.cause is not None:  # also if a finalizer or an iterator has closed the QP
+        if self.qp.error is not None:  # also if a finalizer or an iterator has closed the QP
             work.leave_line()
             work.fail_unposted()
             return
@@ -89,7 +90,7 @@ cdef class SendQueue:
 
     cdef advance(self):
         """Something has left the queue or the line: let the next work in."""
-        if self.qp.cause is None:
+        if self.qp.error is None:
             self.fill()
             self.ring_soon()
         if self.qp.is_closing:
@@ -99,7 +100,7 @@ cdef class SendQueue:
         cdef Work work
         while self.backlog.first is not None:
             work = <Work>self.backlog.first
-            if work.is_pinning or not self.build_all(work):
+            if work.is_preparing or not self.build_all(work):
                 return
             self.backlog.remove(work)
             self.finish_posting(work)
@@ -110,7 +111,7 @@ cdef class SendQueue:
         while work.next_piece < work.count:
             if self.chain_length == self.chain_room:
                 self.ring()
-                if self.qp.cause is not None:
+                if self.qp.error is not None:
                     return False
             if self.built - self.retired == self.depth or not self.build(work):
                 break
@@ -124,7 +125,7 @@ cdef class SendQueue:
         self.operations[work.opcode] += 1
         self.nbytes[work.opcode] += work.nbytes
         if not work.is_zero_copy:
-            work.release()
+            work.drop_memory()
         work.settle()  # only an empty write_many ends here
 
     cdef inline bint can_stage(self, uint64_t size) noexcept:
@@ -144,6 +145,15 @@ cdef class SendQueue:
         self.staged += size
         return self.staging + offset
 
+    cdef int fill_empty_entry(self, abi.ibv_sge* entry) noexcept:
+        """Prepare a request that has no data, and give its number of entries.
+
+        irdma and erdma use the first entry even if there are none. With none, siw refuses a receive
+        and reads into what its slot last held. Some RoCE NICs take a length of 0 for 2 GiB.
+        """
+        entry[0] = abi.ibv_sge(self.staging, 0, self.staging_lkey)
+        return 1 if self.qp.is_iwarp else 0
+
     cdef bint build(self, Work work) except -1:
         """Make the work's next request; False if the staging area has no room for it."""
         cdef Request* request = &self.chain[self.chain_length]
@@ -155,6 +165,7 @@ cdef class SendQueue:
         cdef uint64_t total = 0, to_stage = 0, length, copy
         cdef bint is_opaque = work.opcode == abi.IBV_WR_RDMA_READ
         cdef bint staged[MAX_SGES]
+        cdef int most = self.read_sges if work.opcode == abi.IBV_WR_RDMA_READ else self.sges
         cdef int count = 0, i
 
         while True:
@@ -171,7 +182,7 @@ cdef class SendQueue:
                 break
             offset = 0
             piece += 1
-            if piece == end or not piece.joined or count == self.sges:
+            if piece == end or not piece.joined or count == most:
                 break
 
         if to_stage:
@@ -188,7 +199,7 @@ cdef class SendQueue:
         wr.wr_id = self.qp.wr_id_base | (self.built & SEQUENCE_MASK)
         wr.next = &request[1].wr
         wr.sg_list = request.sges
-        wr.num_sge = count
+        wr.num_sge = count if count else self.fill_empty_entry(request.sges)
         wr.opcode = work.opcode
         wr.send_flags = abi.IBV_SEND_INLINE if 0 < total <= self.max_inline and not is_opaque else 0
         if work.opcode >= abi.IBV_WR_ATOMIC_CMP_AND_SWP:
@@ -232,14 +243,14 @@ cdef class SendQueue:
         return False
 
     cdef ring(self):
-        if not self.chain_length or self.qp.port is None:
+        if not self.chain_length or self.qp.driver_qp is None:
             return
         cdef abi.ibv_send_wr* last = &self.chain[self.chain_length - 1].wr
         last.next = NULL
         last.send_flags |= abi.IBV_SEND_SIGNALED
         self.chain_length = 0
         self.doorbells += 1
-        cdef int error = self.qp.port.c_post_send(&self.chain[0].wr)
+        cdef int error = self.qp.driver_qp.c_post_send(&self.chain[0].wr)
         if error:
             self.qp.fail_to_post("ibv_post_send", error)
 

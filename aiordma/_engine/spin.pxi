@@ -34,7 +34,7 @@ cdef class Spinner:
         cdef Reactor reactor = self.reactor
         if (
             not self.polls_left
-            or not (cq.window and cq.port is not None and cq.port.needs_no_loop)
+            or not (cq.window and cq.driver_cq is not None and cq.driver_cq.needs_no_loop)
             or not reactor.may_skip_yield()
             or reactor.left_to_resume
             or reactor.is_delivering

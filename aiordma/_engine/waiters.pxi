@@ -147,6 +147,12 @@ cdef class Checkpoint(Waiter):
         return False  # it is on its way to being resumed
 
 
+cdef Checkpoint new_checkpoint(Reactor reactor):
+    cdef Checkpoint checkpoint = Checkpoint.__new__(Checkpoint)
+    checkpoint.reactor = reactor
+    return checkpoint
+
+
 @cython.final
 cdef class Ticket(Waiter):
     """A place in a `WaitQueue`."""
@@ -220,9 +226,7 @@ cdef class WaitQueue:
         if self.reactor.may_skip_yield():
             self.reactor.immediate_results += 1
             return None
-        cdef Checkpoint checkpoint = Checkpoint.__new__(Checkpoint)
-        checkpoint.reactor = self.reactor
-        return checkpoint
+        return new_checkpoint(self.reactor)
 
     async def until(self, condition, *, seconds=None, bint shield=False):
         """Return once `condition()` holds, or False after `seconds`. Always a checkpoint on trio.

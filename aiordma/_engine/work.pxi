@@ -10,6 +10,7 @@ cdef struct Piece:
     uint64_t remote_addr
     uint32_t lkey
     uint32_t rkey
+    int span      # if it has no lkey yet: its place in `Work.spans`, counted from 1
     bint staged   # copied to the staging area as it is posted
     bint joined   # continues the piece before it, so may share its request
     bint opaque   # the CPU must not read it, so never inline
@@ -31,12 +32,14 @@ cdef class Work(Waiter):
     cdef bint has_imm, is_write, is_done, has_failed, is_claimed
     cdef bint is_zero_copy        # the NIC touches the caller's memory
     cdef bint exposes_memory      # and the caller could change that memory
-    cdef bint is_pinning          # it has its place in line, but may not be posted yet
-    cdef bint was_cut_short
+    cdef bint is_preparing        # it has its place in line, but may not be posted yet
+    cdef bint is_unpinning, was_cut_short
     cdef Memory region            # what must outlive the NIC's access: most often one region,
     cdef object held              # or one buffer
     cdef list also_held
-    cdef list unpinned            # (index, buffer) of the pieces that have no lkey yet
+    cdef list spans               # (address, size, owner) of what must be pinned for it
+    cdef dict sinks               # for each region among those, its place there
+    cdef object pin               # their registration
     cdef WaitQueue watchers
     cdef object grace
 
@@ -64,7 +67,7 @@ cdef class Work(Waiter):
         if self.count == self.room:
             self.reserve(4 * self.room)
         cdef Piece* piece = &self.pieces[self.count]
-        piece[0] = Piece(addr, length, 0, 0, 0, False, False, False)
+        piece[0] = Piece(addr, length, 0, 0, 0, 0, False, False, False)
         self.count += 1
         self.nbytes += length
         return piece
@@ -72,8 +75,9 @@ cdef class Work(Waiter):
     cdef inline hold_region(self, Memory memory):
         if self.region is None:
             self.region = memory
-        elif self.region is not memory:
-            self.also_hold(memory)
+        elif self.region is memory or not self.also_hold(memory):
+            return
+        memory._uses += self.is_claimed
 
     cdef inline hold_buffer(self, buffer):
         if self.held is None:
@@ -81,11 +85,18 @@ cdef class Work(Waiter):
         else:
             self.also_hold(buffer)
 
-    cdef also_hold(self, thing):
+    cdef bint also_hold(self, thing) except -1:
         if self.also_held is None:
-            self.also_held = [thing]
-        elif self.also_held[-1] is not thing:
-            self.also_held.append(thing)
+            self.also_held = []
+        elif self.also_held[-1] is thing:
+            return False
+        self.also_held.append(thing)
+        return True
+
+    cdef list memory(self):
+        """All that holds the memory which the NIC may touch for it."""
+        things = [self.region, self.held, *(self.also_held or ()), *(self.spans or ())]
+        return [(<Memory>one)._owner if isinstance(one, Memory) else one for one in things]
 
     cdef bint uses(self, Memory memory) except -1:
         return self.region is memory or any([thing is memory for thing in self.also_held or ()])
@@ -100,61 +111,99 @@ cdef class Work(Waiter):
                 if isinstance(thing, Memory):
                     (<Memory>thing)._uses += 1
 
-    cdef release(self):
+    cdef drop_memory(self):
         cdef Memory region = self.region
         also_held = self.also_held
-        self.region = self.held = self.also_held = self.unpinned = None
+        self.region = self.held = self.also_held = self.spans = self.sinks = None
         if not self.is_claimed:
             return
         if region is not None:
-            region.let_go()
+            region.release()
         if also_held is not None:
             for thing in also_held:
                 if isinstance(thing, Memory):
-                    (<Memory>thing).let_go()
-
-    cdef take_pin(self, Py_ssize_t index, Memory memory):
-        """Own a registration that was made for one piece; it ends with this work."""
-        if self.is_done:
-            memory.abort()
-            return
-        memory.is_temporary = True
-        memory._uses += 1
-        self.also_hold(memory)
-        self.pieces[index].lkey = memory.lkey
-        self.pieces[index].addr = memory.addr  # a bounce buffer is elsewhere
+                    (<Memory>thing).release()
 
     cdef inline bint writes_locally(self) noexcept:
         return self.opcode == RECEIVE or self.opcode == abi.IBV_WR_RDMA_READ
 
+    # Pinning, for buffers that are neither registered nor copied.
+
+    cdef int add_span(self, uint64_t addr, uint64_t length, owner) except -1:
+        if self.spans is None:
+            self.spans = []
+        self.spans.append((addr, length, owner))
+        return len(self.spans)
+
+    cdef int cover(self, Memory memory, uint64_t addr, uint64_t length) except -1:
+        """Give the region's span, made or widened so that it has these bytes."""
+        if self.sinks is None:
+            self.sinks = {}
+        if memory not in self.sinks:
+            self.sinks[memory] = self.add_span(addr, length, memory._owner)
+        cdef int span = self.sinks[memory]
+        start, size, owner = self.spans[span - 1]
+        if addr < start or addr + length > start + size:
+            first = min(addr, start)
+            self.spans[span - 1] = first, max(addr + length, start + size) - first, owner
+        return span
+
+    cdef pin_arguments(self):
+        return self.spans, self.writes_locally(), self.opcode == abi.IBV_WR_RDMA_READ
+
+    cdef take_pin(self, pin):
+        cdef list lkeys = pin.lkeys
+        cdef dict moved = pin.moved
+        cdef Piece* piece
+        self.pin = pin
+        for i in range(self.count):
+            piece = &self.pieces[i]
+            if piece.span:
+                piece.lkey = lkeys[piece.span - 1]
+                if moved:
+                    piece.addr = piece.addr + moved.get(piece.span - 1, 0)
+
     cdef pin_now(self):
-        self.claim()
-        try:
-            for index, buffer in self.unpinned or ():
-                self.take_pin(index, self.qp._pin_now(buffer, self.writes_locally()))
-        except BaseException:
-            self.release()
-            raise
-        self.unpinned = None
+        if self.spans is not None:
+            self.take_pin(self.qp.domain.pins.for_work_now(*self.pin_arguments()))
 
     async def _pin_then_run(self):
-        # It takes its place in line first, so that later calls do not overtake it.
-        self.claim()
-        self.is_pinning = True
-        self.qp.sends.backlog.append(self)
+        self.wait_in_line()
         try:
-            for index, buffer in self.unpinned:
-                self.take_pin(index, await self.qp._pin(buffer, self.writes_locally()))
-                if self.is_done:
-                    break
+            pin = await self.qp.domain.pins.for_work(*self.pin_arguments())
         except BaseException:
             self.interrupted()
             raise
-        self.unpinned = None
+        if self.is_done:
+            pin.destroy_now()
+        else:
+            self.take_pin(pin)
         await self
 
+    cdef wait_in_line(self):
+        """Take a place before it can be posted, so that later calls do not overtake it."""
+        if not self.is_claimed:
+            self.claim()
+            self.is_preparing = True
+            self.qp.sends.backlog.append(self)
+
+    cdef bint unpin(self) except -1:
+        """True if it need not wait for its pin to go. Else a worker calls back."""
+        if not self.is_unpinning:
+            job = self.pin.destroy()
+            if job.is_done or not self.exposes_memory:
+                self.pin = None
+                return True
+            self.is_unpinning = True
+            job.then(self._on_unpinned)
+        return self.pin is None
+
+    def _on_unpinned(self):
+        self.pin = None
+        self.settle()
+
     def __await__(self):
-        if self.unpinned is not None:
+        if self.spans is not None and self.pin is None:
             return self._pin_then_run().__await__()
         if self.reactor.asyncio_loop is None:
             return self.reactor.loop.park(self).__await__()
@@ -163,7 +212,7 @@ cdef class Work(Waiter):
     cdef bint start(self) except -1:
         if self.is_done:
             return False
-        self.is_pinning = False
+        self.is_preparing = False
         self.qp.sends.submit(self)
         if self.qp.sends.ring_now_or_soon() and self.reactor.may_skip_yield():
             self.qp.sends.cq.poll_once()
@@ -181,9 +230,18 @@ cdef class Work(Waiter):
         """Rule 4: the result is in place; drop the buffers, and only then tell anyone."""
         if self.outstanding or self.line is not None or self.is_done:
             return
+        try:
+            if self.pin is not None and not self.unpin():
+                return
+        except BaseException:  # such as Ctrl-C, as unpinning runs Python code
+            self.publish()
+            raise
+        self.publish()
+
+    cdef inline publish(self):
         self.is_done = True
         try:
-            self.release()
+            self.drop_memory()
         finally:
             if self.grace is not None:
                 self.grace.cancel()
@@ -213,13 +271,15 @@ cdef class Work(Waiter):
     cpdef bint withdraw(self) except -1:
         if self.is_done:
             return False  # it is on its way to being resumed
-        if self.stop_posting():
-            self.state = CANCELLED
-            self.settle()
-            return True
-        if self.grace is None:
-            self.grace = self.reactor.loop.call_later(self.qp.cancel_grace, self._abandon)
-        return False
+        if not self.stop_posting():
+            if self.grace is None:
+                self.grace = self.reactor.loop.call_later(self.qp.cancel_grace, self._abandon)
+            return False
+        if self.pin is not None and not self.outstanding and not self.unpin():
+            return False
+        self.state = CANCELLED
+        self.settle()
+        return True
 
     cpdef interrupted(self):
         self.state = CANCELLED
@@ -227,11 +287,14 @@ cdef class Work(Waiter):
             self.settle()
         else:
             self._abandon()
+        if self.is_unpinning and self.pin is not None:  # the task cannot wait for the worker
+            self.pin.destroy_now()
+            self._on_unpinned()
 
     def _abandon(self):
-        self.qp.sends.cq._drain()  # the loop may merely have been busy
-        if not self.is_done:
-            self.qp._abort_with(ConnectionLostError(
+        self.qp.sends.cq.drain()  # the loop may merely have been busy
+        if self.outstanding:
+            self.qp.link.abort(ConnectionLostError(
                 "the QP was aborted, as the only way to take a cancelled operation's memory back "
                 "from the NIC. The peer is slow or gone: connect again, or raise cancel_grace."
             ))

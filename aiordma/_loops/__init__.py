@@ -5,9 +5,9 @@ import asyncio
 import sniffio
 
 from ._asyncio import AsyncioLoop
-from .interface import Cancellable, Job, Loop, Run
+from .interface import Callback, Cancellable, Job, Loop, Run
 
-__all__ = ["Cancellable", "Job", "Loop", "Run", "running_loop", "wrap_loop"]
+__all__ = ["Callback", "Cancellable", "Job", "Loop", "Run", "running_loop", "wrap_loop"]
 
 
 def running_loop() -> object:

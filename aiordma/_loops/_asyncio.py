@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import threading
 from asyncio import Task, _get_running_loop
 from contextlib import AbstractAsyncContextManager, suppress
 from contextvars import Context, copy_context
@@ -81,14 +80,6 @@ class AsyncioLoop:
     def remove_writer(self, fd: int) -> None:
         if not self.closed:
             self._loop.remove_writer(fd)
-
-    def start_thread(self, job: Callback, then: Callback) -> None:
-        def run() -> None:
-            job()
-            self.call_soon_threadsafe(then)
-
-        # Not the default executor: the program may have filled that with threads that wait for us.
-        threading.Thread(target=run, name="aiordma").start()
 
     def spawn(self, run: Run, then: Callback, context: Context | None = None) -> Job:
         # The task copies it too, but an eager one may spawn again, and a context is entered once.

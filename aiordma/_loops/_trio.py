@@ -134,9 +134,6 @@ class TrioLoop:
     def remove_writer(self, fd: int) -> None:
         self._unwatch(self._writers, fd)
 
-    def start_thread(self, job: Callback, then: Callback) -> None:
-        lowlevel.start_thread_soon(job, lambda _: self.call_soon_threadsafe(then))
-
     def spawn(self, run: Run, then: Callback, context: Context | None = None) -> Job:
         scope = trio.CancelScope()
 

@@ -66,9 +66,6 @@ class Loop(Protocol):
 
     def remove_writer(self, fd: int) -> None: ...
 
-    def start_thread(self, job: Callback, then: Callback) -> None:
-        """Run `job`, which must not raise, in a worker thread, and `then` on the loop."""
-
     def spawn(self, run: Run, then: Callback, context: Context | None = None) -> Job:
         """Run a task, and call `then` however it ends, started or not.
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 import click
 
-from aiordma._core.options import byte_count
+from aiordma._arguments import byte_count
 
 _MIN_MEMORY_MIB = 256
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 from click.core import ParameterSource
 
-from aiordma._core.options import byte_count
+from aiordma._arguments import byte_count
 
 F = TypeVar("F", bound=Callable[..., Any])
 MAX_SECONDS = 3600

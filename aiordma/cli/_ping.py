@@ -18,15 +18,15 @@ import msgspec
 
 import aiordma
 from aiordma import QP, ConnectError, PeerClosedError, RdmaError
-from aiordma.messages._handshake import MAGIC, Handshake, Refused, check_greeting, greeting
-from aiordma.messages._wire import (
+from aiordma._pipe.handshake import MAGIC, Handshake, Refused, check_greeting, greeting
+from aiordma._pipe.wire import (
     CLOSE,
     MIN_WINDOW,
     PING,
     PONG,
     RESERVED_SLOTS,
     SLOT_BYTES,
-    Terms,
+    RecvLimits,
 )
 
 from ._options import Seconds, device_option, json_option, without_port
@@ -34,7 +34,7 @@ from ._output import print_json
 
 SERVICES = ("messages", "rpc", "streams", "dask")
 # Whatever the server sends is dropped unread, so no size is too large.
-_TERMS = Terms(window=MIN_WINDOW, slot_bytes=SLOT_BYTES, max_size=(1 << 63) - 1)
+_TERMS = RecvLimits(window=MIN_WINDOW, slot_bytes=SLOT_BYTES, max_size=(1 << 63) - 1)
 _MAX_SECRET_BYTES = 1 << 16
 
 

@@ -7,7 +7,7 @@ from distributed.comm.core import Connector, Listener
 from distributed.comm.registry import Backend
 from distributed.utils import ensure_ip
 
-from ..messages._connect import dial
+from .._pipe import dial
 from ._addresses import PREFIX, own_host
 from ._comm import RdmaComm
 from ._config import configured, refuse_encryption
@@ -22,8 +22,8 @@ class _Connector(Connector):
         refuse_encryption(address, connection_args)
         device, settings = configured()
         host, port = parse_host_port(address)
-        connection = await dial(host, port, device, None, settings)
-        return RdmaComm(connection, PREFIX + address, deserialize)
+        pipe = await dial(host, port, device, None, settings)
+        return RdmaComm(pipe, PREFIX + address, deserialize)
 
 
 class RdmaBackend(Backend):

@@ -10,10 +10,9 @@ from typing import Any
 from distributed.comm.core import Comm, CommClosedError
 from distributed.comm.utils import from_frames, to_frames
 
-from .._core.runtime import Runtime, current_runtime
 from .._engine import RemoteRegion
 from .._errors import RdmaError
-from ..messages import Connection
+from .._pipe import MessagePipe
 from ._addresses import address_of
 from ._config import timeout
 from ._frames import Garbled, send_frames
@@ -23,18 +22,18 @@ _NOWHERE = RemoteRegion(addr=0, length=0, rkey=0)  # the key of an empty write i
 
 
 class RdmaComm(Comm):
-    def __init__(self, connection: Connection, peer_address: str, deserialize: bool) -> None:
+    def __init__(self, pipe: MessagePipe, peer_address: str, deserialize: bool) -> None:
         super().__init__(deserialize=deserialize)
         # Dask reads these two by name.
-        self._local_addr = address_of(*connection.local)
+        self._local_addr = address_of(*pipe.local)
         self._peer_addr = peer_address
-        self._connection = connection
-        self._inbox = Inbox(connection)
+        self._pipe = pipe
+        self._inbox = Inbox(pipe)
         self._writing = asyncio.Lock()  # one of Dask's messages can be several of ours
         # Dask drops comms unclosed, and aborts them from finalizers, on any thread.
-        self._let_go = weakref.finalize(self, _let_go, current_runtime(), connection, self._inbox)
-        self._let_go.atexit = False
-        _probe_later(connection, timeout("tcp") / 2)
+        self._finalizer = weakref.finalize(self, _abort_soon, pipe, self._inbox)
+        self._finalizer.atexit = False
+        _probe_later(pipe, timeout("tcp") / 2)
 
     @property
     def local_address(self) -> str:
@@ -76,31 +75,31 @@ class RdmaComm(Comm):
         )
         async with self._writing:
             with self._transfer():
-                return await send_frames(self._connection, frames)
+                return await send_frames(self._pipe, frames)
 
     async def close(self) -> None:
-        self._let_go.detach()
+        self._finalizer.detach()
         self._inbox.discard()
         try:
             if self._writing.locked():  # as over TCP, what is being written goes first
                 with suppress(TimeoutError):
                     async with asyncio.timeout(timeout("tcp")), self._writing:
                         pass
-            await self._connection.aclose()
+            await self._pipe.aclose()
         finally:
-            self._connection.abort()
+            self._pipe.abort()
 
     def abort(self) -> None:
-        self._let_go()
+        self._finalizer()
 
     def closed(self) -> bool:
         """Also once the peer has gone and all is read: the pool asks before it reuses a comm."""
         if self._inbox.is_exhausted:
             self.abort()
-        return not self._let_go.alive
+        return not self._finalizer.alive
 
     def _check_open(self) -> None:
-        if not self._let_go.alive:
+        if not self._finalizer.alive:
             raise CommClosedError(f"in {self!r}: it is closed")
 
     @contextmanager
@@ -109,46 +108,42 @@ class RdmaComm(Comm):
         try:
             yield
         except BaseException as error:
-            self._let_go.detach()
+            self._finalizer.detach()
             self._inbox.discard()
-            self._connection.abort()
+            self._pipe.abort()
             if isinstance(error, RdmaError | Garbled):
                 raise CommClosedError(f"in {self!r}: {error}") from error
             raise
 
 
-def _let_go(runtime: Runtime, connection: Connection, inbox: Inbox) -> None:
-    loop = runtime.loop.asyncio_loop
-    if loop is not None and not runtime.reactor.forked:
-        with suppress(RuntimeError):  # the loop has closed, and aiordma frees what it left
-            loop.call_soon_threadsafe(_abort_once_sent, connection, inbox)
+def _abort_soon(pipe: MessagePipe, inbox: Inbox) -> None:
+    if not pipe.runtime.reactor.forked:
+        pipe.runtime.loop.call_soon_threadsafe(lambda: _abort_once_sent(pipe, inbox))
 
 
-def _abort_once_sent(connection: Connection, inbox: Inbox) -> None:
+def _abort_once_sent(pipe: MessagePipe, inbox: Inbox) -> None:
     """Dask may abort right after a last reply, which a TCP socket would still deliver."""
     inbox.discard()
-    if not connection.connected or connection._qp._has_sent_all():
-        connection.abort()
+    if not pipe.connected or pipe.has_sent_all():
+        pipe.abort()
     else:
-        current_runtime().loop.spawn(connection.aclose, connection.abort)
+        pipe.runtime.loop.spawn(pipe.aclose, pipe.abort)
 
 
-def _probe_later(connection: Connection, seconds: float) -> None:
+def _probe_later(pipe: MessagePipe, seconds: float) -> None:
     """Like TCP's keepalive, it needs the peer's NIC to answer, and not its loop."""
-    loop = current_runtime().loop
-    held = weakref.ref(connection)
+    loop = pipe.runtime.loop
+    held = weakref.ref(pipe)
 
     def probe() -> None:
-        connection = held()
-        if connection is not None and connection.connected:
-            loop.spawn(
-                lambda: _write_nothing(connection), lambda: _probe_later(connection, seconds)
-            )
+        pipe = held()
+        if pipe is not None and pipe.connected:
+            loop.spawn(lambda: _write_nothing(pipe), lambda: _probe_later(pipe, seconds))
 
-    if seconds and connection.connected:
+    if seconds and pipe.connected:
         loop.call_later(seconds, probe)
 
 
-async def _write_nothing(connection: Connection) -> None:
+async def _write_nothing(pipe: MessagePipe) -> None:
     with suppress(RdmaError):  # it has ended the connection, which tells whoever waits
-        await connection.write(b"", _NOWHERE)
+        await pipe.write(b"", _NOWHERE)

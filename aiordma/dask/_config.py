@@ -7,7 +7,7 @@ from typing import Any
 import dask.config
 from dask.utils import parse_timedelta
 
-from ..messages._options import Settings
+from .._pipe import MessageSettings
 from ._addresses import PREFIX
 
 _DEFAULTS = {
@@ -20,7 +20,7 @@ _DEFAULTS = {
 _DURATIONS = ("keepalive", "busy_poll", "cancel_grace", "ack_timeout", "rnr_delay")
 
 
-def configured() -> tuple[str | None, Settings]:
+def configured() -> tuple[str | None, MessageSettings]:
     """The device and the connection options under `distributed.comm.rdma`."""
     section = dask.config.get("distributed.comm.rdma", None) or {}
     options = {name.replace("-", "_"): value for name, value in section.items()}
@@ -28,7 +28,7 @@ def configured() -> tuple[str | None, Settings]:
         if isinstance(options.get(name), str):  # such as "30s", as everywhere in Dask
             options[name] = parse_timedelta(options[name])
     device = options.pop("device", None)
-    return device, Settings(_DEFAULTS | options, "dask")
+    return device, MessageSettings(_DEFAULTS | options, "dask")
 
 
 def timeout(name: str) -> float:

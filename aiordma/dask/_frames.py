@@ -7,7 +7,7 @@ from typing import Any
 from distributed.protocol.utils import host_array
 from distributed.utils import ensure_memoryview
 
-from ..messages import Connection
+from .._pipe import MessagePipe
 
 # A frame up to this size rides in the first message. A larger one is a message of its own, which
 # the peer receives into the buffer that Dask will keep.
@@ -19,21 +19,21 @@ class Garbled(Exception):
     """The peer's messages are not frames."""
 
 
-async def send_frames(connection: Connection, frames: Sequence[Any]) -> int:
+async def send_frames(pipe: MessagePipe, frames: Sequence[Any]) -> int:
     """Gives the bytes sent. After any exception, the connection is of no more use."""
     # As over TCP: a frame is its bytes in memory order, which is what pickle expects back.
     views = [ensure_memoryview(frame) for frame in frames]
     sizes = struct.pack(f"!I{len(views)}Q", len(views), *map(len, views))
-    await connection.send(b"".join([sizes, *(view for view in views if len(view) <= SMALL_FRAME)]))
+    await pipe.send(b"".join([sizes, *(view for view in views if len(view) <= SMALL_FRAME)]))
     for view in views:
         if len(view) > SMALL_FRAME:
-            await connection.send(view)
+            await pipe.send(view)
     return len(sizes) + sum(map(len, views))
 
 
-async def receive_frames(connection: Connection) -> list[memoryview]:
+async def receive_frames(pipe: MessagePipe) -> list[memoryview]:
     """Each is writable and has a buffer of its own, so that it is aligned and freed by itself."""
-    first = memoryview(await connection.recv())
+    first = memoryview(await pipe.recv())
     try:
         (count,) = _COUNT.unpack_from(first)
         sizes = struct.unpack_from(f"!{count}Q", first, _COUNT.size)
@@ -47,9 +47,9 @@ async def receive_frames(connection: Connection) -> list[memoryview]:
         if size <= SMALL_FRAME:
             frames.append(memoryview(bytearray(first[offset : offset + size])))
             offset += size
-        elif await connection.next_size() == size:
+        elif await pipe.next_size() == size:
             frames.append(host_array(size))
-            if await connection.recv_into(frames[-1]) != size:
+            if await pipe.recv_into(frames[-1]) != size:
                 raise Garbled("a large frame was withdrawn")
         else:
             raise Garbled("a large frame does not have the size listed")

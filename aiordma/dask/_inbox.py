@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from .._core.runtime import current_runtime
 from .._errors import ClosedError
-from ..messages import Connection
+from .._pipe import MessagePipe
+from .._runtime import current_runtime
 from ._frames import receive_frames
 
 READ_AHEAD = 16 << 20
@@ -18,9 +18,9 @@ class Inbox:
     writer instead would need a copy, or leave the NIC reading memory that the caller may change.
     """
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, pipe: MessagePipe) -> None:
         runtime = current_runtime()
-        self._connection = connection
+        self._pipe = pipe
         self._messages: deque[list[memoryview]] = deque()
         self._nbytes = 0
         self._error: Exception | None = None  # why no more will be read
@@ -54,13 +54,13 @@ class Inbox:
         try:
             while True:
                 # No variable holds the frames, or they would live until the next message.
-                self._add(await receive_frames(self._connection))
+                self._add(await receive_frames(self._pipe))
                 while self._nbytes >= READ_AHEAD:
                     await self._room.wait()
         except Exception as error:
             self._fail(error.with_traceback(None))
-            if self._connection.connected:  # the peer's write would wait for ever
-                self._connection.abort()
+            if self._pipe.connected:  # the peer's write would wait for ever
+                self._pipe.abort()
 
     def _add(self, frames: list[memoryview]) -> None:
         if not self._is_discarding:

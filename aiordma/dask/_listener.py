@@ -11,10 +11,9 @@ import dask.config
 from distributed.comm.addressing import parse_host_port
 from distributed.comm.core import BaseListener, CommClosedError
 
-from .._core.runtime import current_runtime
-from .._errors import RdmaError
-from ..messages import Connection, Listener
-from ..messages._listen import bind
+from .._errors import ClosedError, RdmaError
+from .._pipe import MessagePipe, PipeListener, bind
+from .._runtime import current_runtime
 from ._addresses import PREFIX, address_of, own_host
 from ._comm import RdmaComm
 from ._config import configured, refuse_encryption, timeout
@@ -44,7 +43,7 @@ class RdmaListener(BaseListener):
         self._allow_offload = allow_offload
         self._contact_host = default_host
         self._context = contextvars.copy_context()
-        self._listener: Listener | None = None
+        self._listener: PipeListener | None = None
 
     async def start(self) -> None:
         device, settings = configured()
@@ -55,7 +54,6 @@ class RdmaListener(BaseListener):
             if isinstance(error.__cause__, OSError):  # Dask tries a range of ports by the errno
                 raise OSError(error.__cause__.errno, str(error)) from error
             raise
-        listener._origin = None
         self._listener, self.ip, self.port = listener, listener.host, listener.port
         try:
             if not ip_address(self.ip).is_unspecified:
@@ -64,7 +62,8 @@ class RdmaListener(BaseListener):
         except BaseException:
             self.stop()
             raise
-        current_runtime().loop.spawn(partial(self._accept, listener), listener.abort, self._context)
+        listener.acceptor.on_end = self._on_end
+        listener.acceptor.serve(self._spawn_handler)
 
     def stop(self) -> None:
         if self._listener is not None:
@@ -84,17 +83,16 @@ class RdmaListener(BaseListener):
         host, port = self.get_host_port()
         return address_of(self._contact_host or host, port)
 
-    async def _accept(self, listener: Listener) -> None:
-        loop = current_runtime().loop
-        try:
-            async for connection in listener:
-                connection._origin = None  # Dask drops comms unclosed, so that is no leak
-                loop.spawn(partial(self._serve, connection), lambda: None)
-        except RdmaError as error:
+    def _on_end(self, error: RdmaError) -> None:
+        if not isinstance(error, ClosedError):
             logger.error("Dask's listener on %s has stopped: %s", self.listen_address, error)
+            current_runtime().loop.call_soon(self.stop)
 
-    async def _serve(self, connection: Connection) -> None:
-        comm = RdmaComm(connection, address_of(*connection.peer), self._deserialize)
+    def _spawn_handler(self, pipe: MessagePipe) -> None:
+        pipe.runtime.loop.spawn(partial(self._serve, pipe), lambda: None, self._context)
+
+    async def _serve(self, pipe: MessagePipe) -> None:
+        comm = RdmaComm(pipe, address_of(*pipe.peer), self._deserialize)
         comm.allow_offload = self._allow_offload
         assert self._listener is not None
         if self._listener.closed:  # too late for Dask to abort it, and its client would wait on

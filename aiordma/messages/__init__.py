@@ -1,8 +1,8 @@
 """Messages of any size, whole and in order, with back-pressure, keepalive and an orderly close."""
 
+from .._pipe import ConnectionOptions
 from ._connect import connect
 from ._connection import Connection, ConnectionStats
 from ._listen import Listener, listen
-from ._options import ConnectionOptions
 
 __all__ = ["Connection", "ConnectionOptions", "ConnectionStats", "Listener", "connect", "listen"]

@@ -1,25 +1,13 @@
 """The server's side."""
 
-import copy
-import logging
-from collections import deque
-from collections.abc import Callable
 from typing import Self, Unpack
 
-from .._core.device import Device
-from .._core.listen import ConnectRequest
-from .._core.listen import Listener as QpListener
-from .._core.listen import listen as listen_for_qps
-from .._core.options import Port, duration
-from .._core.resource import Resource, caller, factory
+from .._arguments import Port
+from .._core import Device
 from .._errors import ClosedError
-from .._loops import Cancellable
+from .._pipe import ConnectionOptions, MessageSettings, PipeListener, bind
+from .._runtime import Resource, current_runtime, factory, ownership_of
 from ._connection import Connection
-from ._handshake import Refused, check_greeting, greeting
-from ._opening import Opener
-from ._options import ConnectionOptions, Settings
-
-logger = logging.getLogger("aiordma")
 
 
 class Listener(Resource):
@@ -33,20 +21,11 @@ class Listener(Resource):
         port: The port that it is bound to.
     """
 
-    def __init__(self, qps: QpListener, settings: Settings, handshake_timeout: float) -> None:
-        super().__init__(qps._runtime)
-        self.host, self.port = qps.host, qps.port
-        self._qps = qps
-        self._settings = settings
-        self._handshake_timeout = handshake_timeout
-        self._openers: dict[Opener, Cancellable] = {}
-        self._ready: deque[Connection] = deque()
-        self._arrivals = self._runtime.wait_queue()
-        # For a protocol on top: `_ready` has grown, or no more connections will come.
-        self._on_news: Callable[[], object] = self._wake_acceptors
-        qps._origin = None
-        qps._on_request = self._screen
-        qps._on_news = self._take_qps
+    def __init__(self, listener: PipeListener) -> None:
+        super().__init__(current_runtime())
+        self.host, self.port = listener.host, listener.port
+        self._listener = listener
+        self._ownership.wrap(ownership_of(listener))
 
     @factory
     async def accept(self) -> Connection:
@@ -57,13 +36,7 @@ class Listener(Resource):
             ConnectionLostError: Its device was removed.
         """
         self._check_open()
-        await self._arrivals.until(lambda: self._ready or self._qps._cause)
-        if not self._ready:
-            assert self._qps._cause is not None
-            raise copy.copy(self._qps._cause)
-        connection = self._ready.popleft()
-        connection._origin = caller()
-        return connection
+        return Connection(await self._listener.acceptor.accept())
 
     def __aiter__(self) -> Self:
         return self
@@ -75,70 +48,7 @@ class Listener(Resource):
             raise StopAsyncIteration from None
 
     def __repr__(self) -> str:
-        return f"<Listener for {self._settings.service} on {self.host} port {self.port}>"
-
-    def _wake_acceptors(self) -> None:
-        if self._qps._cause is None:
-            self._arrivals.wake_one()
-        else:
-            self._arrivals.wake_all()
-
-    def _count_waiting(self) -> int:
-        return len(self._qps._handshakes) + len(self._openers) + len(self._ready)
-
-    def _screen(self, request: ConnectRequest) -> None:
-        try:
-            check_greeting(request.private_data, self._settings.service)
-        except Refused as refusal:
-            logger.warning("%r turned %s away: %s", self, request.peer.host, refusal)
-            request._turn_away(str(refusal))
-        else:
-            if self._count_waiting() >= self._qps._backlog:
-                request._turn_away("the backlog is full; try again, or raise the server's backlog=")
-
-    def _take_qps(self) -> None:
-        if self._qps.closed:  # by its device, unless by us
-            self.abort()
-            return
-        while self._qps._ready:
-            self._begin(
-                Opener(self._qps._ready.popleft(), self._settings, self._on, is_client=False)
-            )
-        if self._qps._cause is not None:
-            self._on_news()
-
-    def _begin(self, opener: Opener) -> None:
-        self._openers[opener] = self._runtime.loop.call_later(
-            self._handshake_timeout, lambda: self._give_up(opener)
-        )
-
-    def _on(self, opener: Opener) -> None:
-        # A refused client is left to hang up, so that the refusal reaches it.
-        if opener not in self._openers:
-            return
-        if opener.connection is not None:
-            self._openers.pop(opener).cancel()
-            self._ready.append(opener.connection)
-            self._on_news()
-        elif opener.has_ended:
-            self._give_up(opener)
-
-    def _give_up(self, opener: Opener) -> None:
-        self._openers.pop(opener).cancel()
-        reason = opener.failure or f"no handshake in {self._handshake_timeout:g} seconds"
-        assert opener.qp.peer is not None
-        logger.warning("%r turned %s away: %s", self, opener.qp.peer.host, reason)
-        opener.qp.abort()
-
-    def _release(self) -> None:
-        self._qps.abort()
-        while self._openers:
-            opener, deadline = self._openers.popitem()
-            deadline.cancel()
-            opener.qp.abort()
-        while self._ready:
-            self._ready.pop().abort()
-        self._on_news()
+        return repr(self._listener)
 
 
 @factory
@@ -153,9 +63,11 @@ async def listen(
 ) -> Listener:
     """Listen for `messages.connect`. A client's `connect` can finish before `accept` is called.
 
+    Cancelling leaves nothing behind.
+
     Args:
         host: As for `aiordma.listen`.
-        port: 0 picks a free one; see `Listener.port`.
+        port: 0 or None picks a free one; see `Listener.port`.
         device: As for `aiordma.listen`.
         backlog: Connections in their handshake, or not yet accepted. Further clients are rejected.
         handshake_timeout: Seconds that a client has for its handshake.
@@ -164,20 +76,5 @@ async def listen(
     Raises:
         RdmaError: The port is taken, or no RDMA port has the address.
     """
-    return await bind(host, port, device, backlog, handshake_timeout, Settings(options))
-
-
-async def bind(
-    host: str | None,
-    port: Port,
-    device: Device | str | None,
-    backlog: int,
-    handshake_timeout: float,
-    settings: Settings,
-) -> Listener:
-    handshake_timeout = duration("handshake_timeout", handshake_timeout)
-    reply = greeting(settings.service)
-    qps = await listen_for_qps(
-        host, port, device=device, backlog=backlog, private_data=reply, **settings.qp
-    )
-    return Listener(qps, settings, handshake_timeout)
+    settings = MessageSettings(options)
+    return Listener(await bind(host, port, device, backlog, handshake_timeout, settings))

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from .._core.options import Settings, duration
-from .._core.resource import Resource, caller, factory
-from .._core.runtime import Runtime, current_runtime
-from ._cq import AdoptedCQ
+from .._arguments import duration
+from .._core import QPSettings
+from .._runtime import Resource, Runtime, current_runtime, factory
+from ._cq import borrow_cq
 from ._loans import Loan, borrow, kind_of
 from ._qp import adopt_qp
 from ._region import adopt_mr
@@ -45,17 +45,17 @@ async def adopt(thing: Any, /, **options: Any) -> Any:
         _check_names(options, "an MR", ())
         return adopt_mr(runtime, loan)
     _check_names(options, "a CQ", ("busy_poll",))
-    return _adopt_cq(runtime, loan, options.get("busy_poll", Settings().busy_poll))
+    return _adopt_cq(runtime, loan, options.get("busy_poll", QPSettings().busy_poll))
 
 
 def _adopt_cq(runtime: Runtime, loan: Loan, busy_poll: float) -> Resource:
     busy_poll = duration("busy_poll", busy_poll)
-    cq = AdoptedCQ._of(runtime, loan)
-    if cq._origin is not None:
+    state = borrow_cq(runtime, loan)
+    if state.ownership.origin is not None:
         raise ValueError("the CQ is adopted already. Use that adoption, or end it first")
-    cq._origin = caller()
-    cq._busy_poll(busy_poll)
-    return cq
+    state.ownership.give_to_caller()
+    state.busy_poll(busy_poll)
+    return state.cq
 
 
 def _check_names(options: dict[str, Any], what: str, known: tuple[str, ...]) -> None:

@@ -1,26 +1,24 @@
 """Devices over a pyverbs context, which last for as long as something adopted needs them."""
 
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NoReturn
 
-from .._core.adapter import Adapter
-from .._core.device import Device
-from .._core.diagnosis import explained
-from .._core.runtime import Runtime
-from .._drivers import verbs_driver
-from .._drivers.interface import CompChannel, Context, Pd
+from .._core import Adapter, Device, Domain, explained
+from .._drivers import CompChannel, Context, Pd, verbs_driver
 from .._drivers.verbs import binding
 from .._errors import RdmaError
+from .._runtime import Handle, Lane, Runtime, ownership_of
 from ._loans import Loan
 from ._tripwire import Tripwire
 
 # By the guard of their channel. Each event reaches one reader, so one loop has a channel.
-_by_channel: dict[int, "BorrowedDevice"] = {}
+_by_channel: dict[int, "BorrowedDomain"] = {}
 _channels_lock = threading.Lock()
 
 
-class BorrowedDevice(Device):
+class BorrowedDomain(Domain):
     """All that is adopted on one PD has one of these, and so have all CQs on one channel."""
 
     def __init__(
@@ -33,22 +31,35 @@ class BorrowedDevice(Device):
         registry: dict[Any, Any],
         key: Loan,
     ) -> None:
-        super().__init__(adapter, pd, port)
-        self._origin = None
-        self._context_loan = context
-        self._adoptions: set[object] = set()
+        handle = Handle[Pd](adapter.runtime.workers, Lane.INLINE, "a PD", adapter.context_handle)
+        super().__init__(adapter, handle.holding(pd))
+        self.context_loan = context
+        self.adoptions: set[object] = set()
+        self.device = _BorrowedDevice(self, port, self._forget)
+        ownership = ownership_of(self.device)
+        ownership.give_to_library()
         self._registry, self._key = registry, key.guard
-        self._tripwire = Tripwire(self._runtime, self._let_go, context, key)
+        self._tripwire = Tripwire(self.runtime, ownership.fail, context, key)
         registry[key.guard] = self
 
-    def _leave(self, adoption: object = None) -> None:
-        self._adoptions.discard(adoption)
-        if not self._adoptions:
-            self.abort()
+    def release(self, adoption: object = None) -> None:
+        """The device is closed with its last adoption."""
+        self.adoptions.discard(adoption)
+        if not self.adoptions:
+            self.device.abort()
 
-    def _release(self) -> None:
-        super()._release()
+    def _forget(self) -> None:
         del self._registry[self._key], self._tripwire
+
+
+class _BorrowedDevice(Device):
+    def __init__(self, domain: Domain, port: int, on_closed: Callable[[], object]) -> None:
+        super().__init__(domain, port)
+        self._on_closed = on_closed
+
+    def _destroy(self) -> None:
+        super()._destroy()
+        self._on_closed()
 
 
 class _NoPd:
@@ -63,22 +74,22 @@ class _NoPd:
         """There is nothing to free."""
 
 
-def device_of_pd(runtime: Runtime, pd: Loan, port: int | None = None) -> BorrowedDevice:
-    """The caller must join its `_adoptions`, or `_leave` at once."""
-    device: BorrowedDevice | None = runtime.shared.get(pd.guard)
-    if device is not None:
-        return device
+def domain_of_pd(runtime: Runtime, pd: Loan, port: int | None = None) -> BorrowedDomain:
+    """Add an adoption to it or release it, or it leaks."""
+    domain: BorrowedDomain | None = runtime.shared.get(pd.guard)
+    if domain is not None:
+        return domain
     loan = pd.related(binding.pd_fields(pd.pointer)["context"], "Context")
     with explained("borrowing a protection domain"):
         context = binding.borrow_context(loan.lender, loan.guard)
         port = port or _first_active_port(context)
         adapter = _adapter(runtime, context, context.create_channel())
     borrowed = binding.borrow_pd(pd.lender, pd.guard)
-    return BorrowedDevice(adapter, borrowed, port, context=loan, registry=runtime.shared, key=pd)
+    return BorrowedDomain(adapter, borrowed, port, context=loan, registry=runtime.shared, key=pd)
 
 
-def device_of_cq(runtime: Runtime, cq: Loan) -> BorrowedDevice:
-    """The caller must join its `_adoptions`, or `_leave` at once."""
+def domain_of_cq(runtime: Runtime, cq: Loan) -> BorrowedDomain:
+    """Add an adoption to it or release it, or it leaks."""
     fields = binding.cq_fields(cq.pointer)
     loan = cq.related(fields["context"], "Context")
     if not fields["channel"]:
@@ -88,27 +99,30 @@ def device_of_cq(runtime: Runtime, cq: Loan) -> BorrowedDevice:
         )
     channel = cq.related(fields["channel"], "CompChannel")
     with _channels_lock, explained("borrowing a completion channel"):
-        device = _by_channel.get(channel.guard)
-        if device is None:
+        domain = _by_channel.get(channel.guard)
+        if domain is None:
             context = binding.borrow_context(loan.lender, loan.guard)
             port = _first_active_port(context)
             borrowed = binding.borrow_channel(channel.lender, channel.guard)
             adapter = _adapter(runtime, context, borrowed)
-            device = BorrowedDevice(
+            domain = BorrowedDomain(
                 adapter, _NoPd(), port, context=loan, registry=_by_channel, key=channel
             )
-    if device._runtime is not runtime:
+    if domain.runtime is not runtime:
         raise RdmaError(
             "a CQ on this completion channel is adopted on another event loop. "
             "End that adoption first, or give each loop a CompChannel of its own."
         )
-    return device
+    return domain
 
 
 def _adapter(runtime: Runtime, context: Context, channel: CompChannel) -> Adapter:
     with ExitStack() as undo:
         undo.callback(channel.destroy)
-        adapter = Adapter(runtime, verbs_driver, context, channel)
+        # Inline, since pyverbs may free the context as soon as an adoption has ended.
+        ours = Handle[Context](runtime.workers, Lane.INLINE, "a context").holding(context)
+        events = Handle[CompChannel](runtime.workers, Lane.INLINE, "a completion channel", ours)
+        adapter = Adapter(runtime, verbs_driver, Lane.INLINE, ours, events.holding(channel))
         undo.pop_all()
     return adapter
 

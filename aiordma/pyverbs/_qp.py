@@ -6,16 +6,14 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
-from .._core.diagnosis import explained
-from .._core.options import Settings
-from .._core.qp import QP
-from .._core.runtime import Runtime
-from .._drivers.hot_path import DriverQp
-from .._drivers.interface import Capacity
+from .._core import QP, Pool, QpControl, QPSettings, explained
+from .._drivers import Capacity, DriverQp
 from .._drivers.verbs import binding
+from .._engine import Link
 from .._errors import ClosedError
-from ._cq import AdoptedCQ
-from ._device import BorrowedDevice, device_of_pd
+from .._runtime import Handle, Lane, Runtime
+from ._cq import AdoptedCQ, BorrowedCqState, borrow_cq
+from ._device import BorrowedDomain, domain_of_pd
 from ._loans import Loan
 from ._tripwire import Tripwire
 
@@ -29,6 +27,49 @@ class _State(enum.IntEnum):
     READY_TO_SEND = 3
 
 
+class _BorrowedControl(QpControl):
+    """We may not destroy the QP, yet the NIC must hold none of our buffers after the adoption."""
+
+    domain: BorrowedDomain
+    driver_qp: binding.BorrowedQp
+    cqs: list[BorrowedCqState]
+    tripwire: Tripwire | None = None
+
+    def was_connected_by_owner(self) -> bool:
+        with explained("querying the QP"):
+            now = self.driver_qp.query()
+        if now["state"] >= _State.READY_TO_SEND:
+            self.link.is_connected, self.link.qp.mtu = True, now["mtu"]
+        return self.link.is_connected
+
+    def disconnect(self) -> bool:
+        """Flush what is left from here, where waiting for it does not hold up the loop."""
+        self.link.poll()
+        if self.link.has_work():
+            self.link.fail(ClosedError("the QP's adoption ended with this work under way"))
+        return True
+
+    def is_disconnected(self) -> bool:
+        return not self.link.has_work()
+
+    def destroy(self, memory: object) -> None:
+        with suppress(OSError):  # pyverbs has closed it or the device is gone, which does as well
+            self.link.poll()
+            if self.link.has_work():
+                self._flush()
+        super().destroy(memory)
+
+    def _flush(self) -> None:
+        self.driver_qp.to_error()
+        deadline = time.monotonic() + _FLUSH_SECONDS
+        while self.link.has_work():
+            if any(cq.error for cq in self.cqs) or time.monotonic() > deadline:
+                self.driver_qp.to_reset()
+                return
+            os.sched_yield()  # some devices flush from a kernel thread
+            self.link.poll()
+
+
 class AdoptedQP(QP):
     """A pyverbs QP on the loop, from `adopt`: a `QP` whose CQs are `AdoptedCQ`s.
 
@@ -36,52 +77,14 @@ class AdoptedQP(QP):
     Otherwise it is moved to the error state, the only way to take posted work back.
     """
 
-    device: BorrowedDevice
     cq: AdoptedCQ
     recv_cq: AdoptedCQ
-    _port: binding.BorrowedQp
-    _tripwire: Tripwire
+    _control: _BorrowedControl
 
-    def _was_connected_by_owner(self) -> bool:
-        with explained("querying the QP"):
-            now = self._port.query()
-        if now["state"] >= _State.READY_TO_SEND:
-            self._connected, self.mtu = True, now["mtu"]
-        return self._connected
-
-    async def _wind_down(self) -> None:
-        await super()._wind_down()
-        self._drain_cqs()
-        if self._has_work():  # flush from here, where waiting does not hold up the loop
-            self._fail(ClosedError("the QP's adoption ended with this work under way"))
-            await self._progress.until(lambda: not self._has_work())
-
-    def _destroy_port(self, port: DriverQp) -> None:
-        """We may not destroy it, yet on return the NIC must have let go of every buffer."""
-        with suppress(OSError):  # pyverbs has closed it or the device is gone, which does as well
-            self._drain_cqs()
-            if self._has_work():
-                self._flush()
-        super()._destroy_port(port)
-
-    def _flush(self) -> None:
-        self._port.to_error()
-        deadline = time.monotonic() + _FLUSH_SECONDS
-        while self._has_work():
-            if self.cq._cause or self.recv_cq._cause or time.monotonic() > deadline:
-                self._port.to_reset()
-                return
-            os.sched_yield()  # some devices flush from a kernel thread
-            self._drain_cqs()
-
-    def _drain_cqs(self) -> None:
-        self.cq._drain()
-        self.recv_cq._drain()
-
-    def _release(self) -> None:
-        super()._release()
-        del self._tripwire
-        self.device._leave(self)
+    def _destroy(self) -> None:
+        super()._destroy()
+        self._control.tripwire = None
+        self._control.domain.release(self)
 
 
 class _SendingQP(AdoptedQP):
@@ -106,14 +109,14 @@ def adopt_qp(runtime: Runtime, loan: Loan, options: dict[str, Any]) -> AdoptedQP
             "Adopt this one's CQ instead, and go on posting through pyverbs"
         )
     with explained("querying the QP"):
-        port = binding.BorrowedQp(loan.lender, loan.guard)
-        now = port.query()
+        driver_qp = binding.BorrowedQp(loan.lender, loan.guard)
+        now = driver_qp.query()
     if now["state"] not in list(_State):
         raise ValueError(
             "the QP must be in the INIT, RTR or RTS state. "
             "Call its to_init() or to_rts() first; one that has failed must be reset before that"
         )
-    capacity = port.capacity
+    capacity = driver_qp.capacity
     if not (capacity.send_depth and capacity.send_sges):
         raise ValueError("the QP has no send queue. Give it one in its QPCap, or adopt only its CQ")
     receives = not fields["srq"] and capacity.recv_depth and capacity.recv_sges
@@ -123,37 +126,48 @@ def adopt_qp(runtime: Runtime, loan: Loan, options: dict[str, Any]) -> AdoptedQP
         capacity = capacity._replace(recv_depth=1)  # the least that the engine takes
 
     with ExitStack() as undo:
-        device = device_of_pd(runtime, loan.related(fields["pd"], "PD"), now["port"])
-        undo.callback(device._leave)
-        if port.handle in device._adapter.qps:
+        domain = domain_of_pd(runtime, loan.related(fields["pd"], "PD"), now["port"])
+        undo.callback(domain.release)
+        domain.check_usable()
+        if driver_qp.handle in domain.adapter.links:
             raise ValueError("the QP is adopted already. Use that adoption, or end it first")
         cqs = []
         for name in ("send_cq", "recv_cq"):
-            cqs.append(AdoptedCQ._of(runtime, loan.related(fields[name], "CQ", "CQEX")))
-            undo.callback(cqs[-1]._close_if_unused)
+            cqs.append(borrow_cq(runtime, loan.related(fields[name], "CQ", "CQEX")))
+            undo.callback(cqs[-1].close_if_unused)
         send_cq, recv_cq = cqs
-        settings = _fit(device, capacity, send_cq, recv_cq, options)
-        qp = (AdoptedQP if receives else _SendingQP)(
-            device, port, settings, send_cq=send_cq, recv_cq=recv_cq, port_number=now["port"]
-        )
-        qp._tripwire = Tripwire(runtime, qp._destroy, loan)
-        device._adoptions.add(qp)
+        settings = _fit(domain, capacity, send_cq, recv_cq, options)
+        with explained(f"querying {domain.context.name}"):
+            port = domain.context.query_port(now["port"])
+        pool = Pool(domain, settings)
+        undo.callback(pool.pin.destroy_now)
+        pool.pin.register()
         undo.pop_all()
+    link = Link()
+    send_cq.reserve(link, settings.send_depth)
+    recv_cq.reserve(link, settings.recv_depth)
+    handle = Handle[DriverQp](runtime.workers, Lane.INLINE, "a QP", pool.pin.handle)
+    control = _BorrowedControl(domain, link, handle.holding(driver_qp), pool.pin, port)
+    control.driver_qp, control.cqs = driver_qp, cqs
+    kind = AdoptedQP if receives else _SendingQP
+    qp = kind(domain.device, control, settings, pool, send_cq=send_cq.cq, recv_cq=recv_cq.cq)
+    control.tripwire = Tripwire(runtime, link.destroy, loan)
+    domain.adoptions.add(qp)
     if now["state"] == _State.READY_TO_SEND:
-        qp._connected, qp.mtu = True, now["mtu"]
+        link.is_connected, qp.mtu = True, now["mtu"]
     return qp
 
 
 def _fit(
-    device: BorrowedDevice,
+    domain: BorrowedDomain,
     capacity: Capacity,
-    send_cq: AdoptedCQ,
-    recv_cq: AdoptedCQ,
+    send_cq: BorrowedCqState,
+    recv_cq: BorrowedCqState,
     options: dict[str, Any],
-) -> Settings:
+) -> QPSettings:
     """Programs often make a CQ smaller than its QPs' queues, and we may fill every slot."""
-    settings = Settings.of({"recv_size": None, **options})
-    send_room, recv_room = send_cq._fair_share(), recv_cq._fair_share()
+    settings = QPSettings.of({"recv_size": None, **options})
+    send_room, recv_room = send_cq.fair_share(), recv_cq.fair_share()
     if send_cq is recv_cq:
         wanted = options.get("send_depth", min(capacity.send_depth, send_room // 2))
         recv_room = options.get("recv_depth", min(capacity.recv_depth, recv_room - wanted))
@@ -166,5 +180,5 @@ def _fit(
             raise ValueError(f"{name} is {options[name]}, but the QP has only {made_with} slots")
     for cq in {send_cq, recv_cq}:
         entries = (cq is send_cq) * settings.send_depth + (cq is recv_cq) * settings.recv_depth
-        cq._check_room(device, entries)
+        cq.check_room(domain, entries)
     return settings

@@ -2,20 +2,20 @@
 
 import sys
 
-from .._core.region import Region
-from .._core.runtime import Runtime
-from .._drivers.interface import Access
+from .._core import Region
+from .._drivers import Access
 from .._drivers.verbs import binding
-from ._device import BorrowedDevice, device_of_pd
+from .._runtime import Runtime
+from ._device import BorrowedDomain, domain_of_pd
 from ._loans import Loan, is_readable
 
 
 class _AdoptedRegion(Region):
-    device: BorrowedDevice
+    _domain: BorrowedDomain
 
-    def _release(self) -> None:
-        super()._release()
-        self.device._leave(self)
+    def _destroy(self) -> None:
+        super()._destroy()
+        self._domain.release(self)
 
 
 def adopt_mr(runtime: Runtime, loan: Loan) -> Region:
@@ -25,16 +25,18 @@ def adopt_mr(runtime: Runtime, loan: Loan) -> Region:
         raise ValueError("an empty or implicit MR cannot be adopted. Adopt one that has a length")
     # A NIC's own memory and a dma-buf have no `buf`; a GPU's has one that the CPU cannot read.
     has_view = loan.lender.buf == addr and is_readable(addr, 1)
-    device = device_of_pd(runtime, loan.related(fields["pd"], "PD"))
+    domain = domain_of_pd(runtime, loan.related(fields["pd"], "PD"))
     region = _AdoptedRegion(
-        device,
+        domain.device,
+        domain,
         addr=addr,
         nbytes=nbytes,
+        keys=(fields["lkey"], fields["rkey"]),
         access=Access.LOCAL_WRITE,  # nothing records the real flags; the NIC enforces them
         source=binding.borrow_memory(loan.lender, addr, nbytes) if has_view else None,
-        keep=loan.lender,
+        owner=loan.lender,
+        pin=None,
         guard=loan.guard,
     )
-    region._open(fields["lkey"], fields["rkey"])
-    device._adoptions.add(region)
+    domain.adoptions.add(region)
     return region

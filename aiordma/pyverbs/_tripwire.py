@@ -4,8 +4,8 @@ import gc
 from collections.abc import Callable
 from weakref import WeakSet
 
-from .._core.runtime import Runtime
 from .._errors import ConnectionLostError, RdmaError
+from .._runtime import Runtime
 from ._loans import Loan
 
 
@@ -17,9 +17,9 @@ class Tripwire:
     pyverbs frees the context under the PD.
     """
 
-    def __init__(self, runtime: Runtime, let_go: Callable[[RdmaError], object], *loans: Loan):
+    def __init__(self, runtime: Runtime, fail: Callable[[RdmaError], object], *loans: Loan):
         self._runtime = runtime
-        self._let_go = let_go
+        self._fail = fail
         for loan in loans:
             for field in gc.get_referents(loan.lender):
                 if isinstance(field, WeakSet):
@@ -28,7 +28,7 @@ class Tripwire:
     def close(self) -> None:
         loop = self._runtime.loop
         if not self._runtime.reactor.forked and (loop.is_current() or not loop.is_running()):
-            self._let_go(
+            self._fail(
                 ConnectionLostError(
                     "pyverbs closed the adopted object, or one that it was made from. "
                     "End the adoption before closing it."

@@ -1,8 +1,8 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from ..messages._protocol cimport Protocol
-from ._channel cimport Channel
+from .._pipe.pipe cimport MessagePipe
+from ._framer cimport Framer
 from ._codec cimport Packer, Unpacker
 
 cdef int CALL, END, ERROR, ITEM, KEYWORDS, RESULT, STREAM_WINDOW, WELCOME
@@ -17,19 +17,25 @@ cdef class OpenCall:
     cdef public bint is_over, is_being_sent
 
 
+@cython.final
 cdef class Caller:
-    cdef public object _connection, _line, _streams, _error, _reactor, _cq, _stream_line
-    cdef public Channel _channel
-    cdef public dict _calls, _names
-    cdef public Protocol _protocol
+    cdef public object _after_end, line, _streams, error, reactor, _stream_line
+    cdef public Framer framer
+    cdef public dict calls, _names
+    cdef public MessagePipe pipe
     cdef public Packer _packer
     cdef public uint64_t _last_id
     cdef public bint _always_yields
 
-    cpdef _new_id(self)
-    cpdef OpenCall _new_call(self, call_id)
-    cpdef _request(self, int kind, call_id, method, args, kwargs)
+    cpdef bint try_send(self, frame) except -1
+    cpdef new_id(self)
+    cpdef OpenCall new_call(self, call_id)
+    cpdef request(self, int kind, call_id, method, args, kwargs)
     cpdef _free_place(self, OpenCall call)
 
     @cython.locals(call=OpenCall)
-    cpdef _on_frame(self, int kind, call_id, body, attachments)
+    cpdef on_frame(self, int kind, call_id, body, attachments)
+
+
+cdef class MakesCalls:
+    cdef public Caller _caller

@@ -2,16 +2,16 @@
 
 import copy
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._core.options import duration
+from .._arguments import duration
 from .._engine import WaitQueue
 from .._errors import ClosedError, RdmaError
-from ..messages._connection import Connection
-from ..messages._wire import Violation
-from ._channel import Channel
+from .._pipe import Violation
+from .._pipe.pipe import MessagePipe
 from ._codec import UNTYPED, Malformed, Packer, unpacker_for
+from ._framer import Framer
 from ._frames import (
     CALL,
     CANCEL,
@@ -48,21 +48,163 @@ class OpenCall:
 
 
 class Caller:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._protocol = connection._protocol
-        self._reactor = connection._runtime.reactor
-        self._cq = connection._qp.recv_cq
-        self._packer = Packer(self._protocol.theirs.max_size)
+    """Each call holds one of the server's places, from its request until its last frame."""
+
+    def __init__(self, pipe: MessagePipe, after_end: Callable[[], object]) -> None:
+        self._after_end = after_end
+        self.pipe = pipe
+        self.reactor = pipe.runtime.reactor
+        self._packer = Packer(pipe.max_size)
         self._names: dict[str, bytes] = {}
-        self._calls: dict[int, OpenCall] = {}
+        self.calls: dict[int, OpenCall] = {}
         self._last_id = 0
-        self._line = WaitQueue(self._reactor)  # callers beyond the server's `max_calls`
+        self.line = WaitQueue(self.reactor)  # callers beyond the server's `max_calls`
         self._streams: set[int] = set()
-        self._stream_line = WaitQueue(self._reactor)
-        self._always_yields = self._reactor.loop.asyncio_loop is None
-        self._error: RdmaError | None = None
-        self._channel = Channel(connection, self, max_calls=0)  # until the server's welcome
+        self._stream_line = WaitQueue(self.reactor)
+        self._always_yields = self.reactor.loop.asyncio_loop is None
+        self.error: RdmaError | None = None
+        self.framer = Framer(pipe, self, max_calls=0)  # until the server's welcome
+
+    def try_send(self, frame: Frame) -> bool:
+        """Send a request now, if there is a place for it and it need not wait."""
+        has_place = len(self.calls) < self.framer.max_calls and not self.line
+        return has_place and not self._always_yields and self.pipe.try_send(frame)
+
+    def new_id(self) -> int:
+        self.reactor.check()
+        self._last_id += 1
+        return self._last_id
+
+    def new_call(self, call_id: int) -> OpenCall:
+        return OpenCall(call_id, self.pipe.wait_queue())
+
+    def request(
+        self, kind: int, call_id: int, method: str, args: Any, kwargs: Mapping[str, Any] | None
+    ) -> Frame:
+        name = self._names.get(method)
+        if name is None:
+            name = name_field(method)
+            if len(self._names) < _REMEMBERED_NAMES:
+                self._names[method] = name
+        if not kwargs:
+            return self._packer.frame(kind, call_id, name, args)
+        return self._packer.frame(kind | KEYWORDS, call_id, name, (args, _checked(kwargs)))
+
+    async def send_in_turn(self, call: OpenCall, frame: Frame) -> None:
+        call.is_being_sent = True
+        try:
+            if self.pipe.closed:
+                raise ClosedError("the client is closed")
+            if call.items is not None:
+                await self._stream_line.until(self._has_room_for_stream)
+                self._streams.add(call.id)
+            await self._wait_for_place()
+            self.calls[call.id] = call
+            await self.pipe.send(frame)
+        finally:
+            call.is_being_sent = False
+            if isinstance(frame, list):
+                frame.clear()  # or a traceback would keep the caller's buffers exported
+            if call.id not in self.calls:
+                self._free_stream_place(call)
+            elif call.is_over:
+                self._post_cancel(call)
+
+    def _has_room_for_stream(self) -> bool:
+        """Streams leave some places free, as their readers may make calls before they go on."""
+        most = max(1, self.framer.max_calls * 3 // 4)
+        return len(self._streams) < most or self.error is not None
+
+    def _free_stream_place(self, call: OpenCall) -> None:
+        if call.id in self._streams:
+            self._streams.remove(call.id)
+            self._stream_line.wake_one()
+
+    def _free_place(self, call: OpenCall) -> None:
+        del self.calls[call.id]
+        self.line.wake_one()
+        if call.items is not None:
+            self._free_stream_place(call)
+
+    async def _wait_for_place(self) -> None:
+        if self.line:
+            await self.line.wait()
+        elif (checkpoint := self.line.pace()) is not None:
+            await checkpoint
+        while len(self.calls) >= self.framer.max_calls:
+            if self.error is not None:
+                raise copy.copy(self.error)
+            await self.line.wait()
+
+    def cancel(self, call: OpenCall, error: Exception | None = None) -> None:
+        """The call keeps its place until the server answers, so that the server's bound holds."""
+        if not call.is_over:
+            call.is_over, call.error = True, error
+            call.changes.wake_all()
+            if call.id in self.calls and not call.is_being_sent:  # it would overtake the request
+                self._post_cancel(call)
+
+    def _post_cancel(self, call: OpenCall) -> None:
+        if not self.reactor.forked:
+            self.framer.post(HEADER.pack(CANCEL, call.id), urgent=True)
+
+    def unusable(self, method: str, error: Malformed) -> RdmaError:
+        return RdmaError(f"the result of {method}() is malformed or of the wrong type: {error!r}")
+
+    def on_frame(self, kind: int, call_id: int, body: bytes, attachments: Attachments) -> None:
+        call = self.calls.get(call_id)
+        if kind in (RESULT, END, ERROR):
+            if call is None:
+                return  # a cancellation crossed the reply, and has been answered too
+            if kind != ERROR and (kind == END) == (call.items is None):
+                raise Violation("answered a call as a stream, or a stream as a call")
+            error = parse_error(body) if kind == ERROR else None
+            self._free_place(call)
+            if not call.is_over:
+                call.is_over, call.error = True, error
+                if kind == RESULT:
+                    call.result = body, attachments
+                call.changes.wake_all()
+        elif kind == ITEM:
+            if call is None or call.items is None or not call.window:
+                raise Violation("sent an item that was not asked for")
+            call.window -= 1
+            if not call.is_over:
+                call.items.append((body, attachments))
+                call.changes.wake_one()
+        elif kind == WELCOME and call_id and not self.framer.max_calls:
+            self.framer.max_calls = min(call_id, MAX_CALLS)
+            self.line.wake_all()
+        else:
+            raise Violation(f"sent an RPC frame of kind {kind}, which is malformed or unknown")
+
+    def on_unreadable(self, kind: int, call_id: int, error: RdmaError) -> None:
+        call = self.calls.get(call_id)
+        if call is not None:
+            if kind != ITEM:
+                self._free_place(call)
+            self.cancel(call, error)
+
+    def fail_calls(self, error: RdmaError) -> None:
+        self.error = error = self.error or error  # the first cause stands
+        self.framer.max_calls = 0  # so that new calls find the error
+        calls, self.calls = self.calls, {}
+        for call in calls.values():
+            self.cancel(call, error)
+        self.line.wake_all()
+        self._stream_line.wake_all()
+
+    def on_end(self) -> None:
+        assert self.pipe.error is not None
+        self.fail_calls(self.pipe.error)
+        self._after_end()
+
+
+class MakesCalls:
+    """The part of `Client` that is compiled."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
 
     async def call(
         self,
@@ -95,25 +237,24 @@ class Caller:
         if timeout is not None:
             timeout = duration("timeout", timeout)
             try:
-                async with self._reactor.loop.timeout(timeout):
+                async with self._caller.reactor.loop.timeout(timeout):
                     return await self.call(method, *args, kwargs=kwargs, returns=returns)
             except TimeoutError:
                 raise TimeoutError(f"{method}() gave no result in {timeout:g} seconds") from None
         unpacker = UNTYPED if returns is Any else unpacker_for(returns)
-        call_id = self._new_id()
-        frame = self._request(CALL, call_id, method, args, kwargs)
-        has_place = len(self._calls) < self._channel.max_calls and not self._line
-        is_sent = has_place and not self._always_yields and self._protocol.try_send(frame)
-        call = self._new_call(call_id)  # while the request is on its way
+        call_id = self._caller.new_id()
+        frame = self._caller.request(CALL, call_id, method, args, kwargs)
+        is_sent = self._caller.try_send(frame)
+        call = self._caller.new_call(call_id)  # while the request is on its way
         try:
             if is_sent:
-                self._calls[call_id] = call
+                self._caller.calls[call_id] = call
             else:
-                await self._send_in_turn(call, frame)
+                await self._caller.send_in_turn(call, frame)
             while not call.is_over:
                 await call.changes.wait()
         except BaseException:
-            self._give_up(call)
+            self._caller.cancel(call)
             raise
         if call.result is None:
             assert call.error is not None
@@ -121,134 +262,7 @@ class Caller:
         try:
             return unpacker.unpack(call.result[0], call.result[1])
         except Malformed as error:
-            raise self._unusable(method, error) from None
-
-    def _new_id(self) -> int:
-        self._reactor.check()
-        self._last_id += 1
-        return self._last_id
-
-    def _new_call(self, call_id: int) -> OpenCall:
-        return OpenCall(call_id, WaitQueue(self._reactor, self._cq))
-
-    def _request(
-        self, kind: int, call_id: int, method: str, args: Any, kwargs: Mapping[str, Any] | None
-    ) -> Frame:
-        name = self._names.get(method)
-        if name is None:
-            name = name_field(method)
-            if len(self._names) < _REMEMBERED_NAMES:
-                self._names[method] = name
-        if not kwargs:
-            return self._packer.frame(kind, call_id, name, args)
-        return self._packer.frame(kind | KEYWORDS, call_id, name, (args, _checked(kwargs)))
-
-    async def _send_in_turn(self, call: OpenCall, frame: Frame) -> None:
-        call.is_being_sent = True
-        try:
-            if self._connection.closed:
-                raise ClosedError("the client is closed")
-            if call.items is not None:
-                await self._stream_line.until(self._has_room_for_stream)
-                self._streams.add(call.id)
-            await self._wait_for_place()
-            self._calls[call.id] = call
-            await self._connection.send(frame)
-        finally:
-            call.is_being_sent = False
-            if isinstance(frame, list):
-                frame.clear()  # or a traceback would keep the caller's buffers exported
-            if call.id not in self._calls:
-                self._free_stream_place(call)
-            elif call.is_over:
-                self._post_cancel(call)
-
-    def _has_room_for_stream(self) -> bool:
-        """Streams leave some places free, as their readers may make calls before they go on."""
-        most = max(1, self._channel.max_calls * 3 // 4)
-        return len(self._streams) < most or self._error is not None
-
-    def _free_stream_place(self, call: OpenCall) -> None:
-        if call.id in self._streams:
-            self._streams.remove(call.id)
-            self._stream_line.wake_one()
-
-    def _free_place(self, call: OpenCall) -> None:
-        del self._calls[call.id]
-        self._line.wake_one()
-        if call.items is not None:
-            self._free_stream_place(call)
-
-    async def _wait_for_place(self) -> None:
-        if self._line:
-            await self._line.wait()
-        elif (checkpoint := self._line.pace()) is not None:
-            await checkpoint
-        while len(self._calls) >= self._channel.max_calls:
-            if self._error is not None:
-                raise copy.copy(self._error)
-            await self._line.wait()
-
-    def _give_up(self, call: OpenCall, error: Exception | None = None) -> None:
-        """The call keeps its place until the server answers, so that the server's bound holds."""
-        if not call.is_over:
-            call.is_over, call.error = True, error
-            call.changes.wake_all()
-            if call.id in self._calls and not call.is_being_sent:  # it would overtake the request
-                self._post_cancel(call)
-
-    def _post_cancel(self, call: OpenCall) -> None:
-        if not self._reactor.forked:
-            self._channel.post(HEADER.pack(CANCEL, call.id), urgent=True)
-
-    def _unusable(self, method: str, error: Malformed) -> RdmaError:
-        return RdmaError(f"the result of {method}() is malformed or of the wrong type: {error!r}")
-
-    def _on_frame(self, kind: int, call_id: int, body: bytes, attachments: Attachments) -> None:
-        call = self._calls.get(call_id)
-        if kind in (RESULT, END, ERROR):
-            if call is None:
-                return  # a cancellation crossed the reply, and has been answered too
-            if kind != ERROR and (kind == END) == (call.items is None):
-                raise Violation("answered a call as a stream, or a stream as a call")
-            error = parse_error(body) if kind == ERROR else None
-            self._free_place(call)
-            if not call.is_over:
-                call.is_over, call.error = True, error
-                if kind == RESULT:
-                    call.result = body, attachments
-                call.changes.wake_all()
-        elif kind == ITEM:
-            if call is None or call.items is None or not call.window:
-                raise Violation("sent an item that was not asked for")
-            call.window -= 1
-            if not call.is_over:
-                call.items.append((body, attachments))
-                call.changes.wake_one()
-        elif kind == WELCOME and call_id and not self._channel.max_calls:
-            self._channel.max_calls = min(call_id, MAX_CALLS)
-            self._line.wake_all()
-        else:
-            raise Violation(f"sent an RPC frame of kind {kind}, which is malformed or unknown")
-
-    def _on_unreadable(self, kind: int, call_id: int, error: RdmaError) -> None:
-        call = self._calls.get(call_id)
-        if call is not None:
-            if kind != ITEM:
-                self._free_place(call)
-            self._give_up(call, error)
-
-    def _fail_calls(self, error: RdmaError) -> None:
-        self._error = error = self._error or error  # the first cause stands
-        self._channel.max_calls = 0  # so that new calls find the error
-        calls, self._calls = self._calls, {}
-        for call in calls.values():
-            self._give_up(call, error)
-        self._line.wake_all()
-        self._stream_line.wake_all()
-
-    def _on_end(self) -> None:
-        self._fail_calls(self._connection._failure())
+            raise self._caller.unusable(method, error) from None
 
 
 def _checked(kwargs: Mapping[str, Any]) -> dict[str, Any]:

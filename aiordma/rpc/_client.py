@@ -5,24 +5,21 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, Unpack
 
-from .._core.connect import late_error
-from .._core.device import Device
-from .._core.options import time_limit
-from .._core.resource import Resource, factory
-from .._core.runtime import current_runtime
+from .._arguments import time_limit
+from .._cm import late_error
+from .._core import Device
 from .._errors import ClosedError, ConnectError
-from ..messages._connect import dial
-from ..messages._connection import Connection
-from ..messages._options import ConnectionOptions
-from ._caller import Caller
+from .._pipe import ConnectionOptions, dial
+from .._runtime import Resource, current_runtime, factory
+from ._caller import Caller, MakesCalls
 from ._codec import UNTYPED, Unpacker, unpacker_for
 from ._frames import STREAM
 from ._options import settings_of
-from ._peer import Peer
+from ._peer import CleanUps, Peer
 from ._stream import Stream
 
 
-class Client(Caller, Peer, Resource):
+class Client(MakesCalls, Peer, Resource):
     """A connection to a server, from `connect`. Any number of tasks may call at once.
 
     Closing it fails the open calls with `ClosedError`, and cancels their handlers.
@@ -33,12 +30,11 @@ class Client(Caller, Peer, Resource):
         local: Our `(host, port)`.
     """
 
-    def __init__(self, connection: Connection) -> None:
-        Caller.__init__(self, connection)
-        Peer.__init__(self, connection)
-        Resource.__init__(self, connection._runtime)
-        connection._qp._parts.insert(0, self)  # so that closing its device closes it
-        self._channel.start()
+    def __init__(self, caller: Caller, clean_ups: CleanUps) -> None:
+        MakesCalls.__init__(self, caller)
+        Peer.__init__(self, caller.pipe, clean_ups)
+        Resource.__init__(self, caller.pipe.runtime)
+        self._ownership.wrap(caller.pipe.ownership)
 
     def stream(
         self,
@@ -55,27 +51,21 @@ class Client(Caller, Peer, Resource):
         """
         timeout = time_limit("timeout", timeout)
         unpacker: Unpacker = UNTYPED if returns is Any else unpacker_for(returns)
-        call = self._new_call(self._new_id())
-        frame = self._request(STREAM, call.id, method, args, kwargs)
+        call = self._caller.new_call(self._caller.new_id())
+        frame = self._caller.request(STREAM, call.id, method, args, kwargs)
         call.items = deque()
-        return Stream(self, method, call, frame, unpacker, timeout)
-
-    async def _wind_down_after_error(self) -> None:
-        """The server must see a loss, not an orderly close."""
+        return Stream(self._caller, method, call, frame, unpacker, timeout)
 
     def __repr__(self) -> str:
-        return f"<RPC client of {self._connection._where}>"
+        return f"<RPC client of {self._pipe.where}>"
 
-    def _on_end(self) -> None:
-        super()._on_end()
-        self._clean_up()
+    async def _flush(self, after_error: bool) -> None:
+        if not after_error:  # else the server must see a loss, not an orderly close
+            await super()._flush(after_error)
 
-    async def _wind_down(self) -> None:
-        await self._connection._wind_down()
-
-    def _release(self) -> None:
-        self._connection.abort()
-        self._fail_calls(ClosedError("the client is closed"))
+    def _destroy(self) -> None:
+        self._pipe.abort()
+        self._caller.fail_calls(ClosedError("the client is closed"))
 
 
 @factory
@@ -96,12 +86,15 @@ async def connect(
     with ExitStack() as undo:
         try:
             async with current_runtime().loop.timeout(connect_timeout):
-                client = Client(await dial(host, port, device, None, settings))
+                pipe = await dial(host, port, device, None, settings)
+                clean_ups = CleanUps(pipe)
+                client = Client(caller := Caller(pipe, clean_ups.run), clean_ups)
                 undo.callback(client.abort)
-                await client._line.until(lambda: client._channel.max_calls or client._error)
+                caller.framer.start()
+                await caller.line.until(lambda: caller.framer.max_calls or caller.error)
         except TimeoutError:
             raise late_error(host, port, connect_timeout) from None
-        if client._error is not None:
-            raise ConnectError(f"cannot connect to {host} port {port}: {client._error}")
+        if caller.error is not None:
+            raise ConnectError(f"cannot connect to {host} port {port}: {caller.error}")
         undo.pop_all()
     return client

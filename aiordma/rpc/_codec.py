@@ -10,7 +10,7 @@ import msgspec.inspect
 from msgspec.msgpack import Decoder, Encoder, Ext
 
 from .._engine import RegionSlice, RemoteRegion, byte_view, plain_view
-from ..messages._wire import too_large
+from .._pipe import too_large
 from . import _arrays
 from ._frames import HEADER, MAX_ATTACHMENTS, Attachments, Frame, with_attachments
 

@@ -1,8 +1,8 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from ..messages._protocol cimport Protocol
-from ._channel cimport Channel
+from .._pipe.pipe cimport MessagePipe
+from ._framer cimport Framer
 from ._codec cimport Packer, Unpacker
 
 cdef int CALL, KEYWORDS, RESULT, STREAM, STREAM_WINDOW
@@ -23,32 +23,33 @@ cdef class Handlers:
     cpdef make_spare(self)
 
 
+@cython.final
 cdef class Dispatcher:
-    cdef public object _connection
-    cdef public Channel _channel
+    cdef public object connection, on_idle
+    cdef public Framer framer
     cdef public Handlers _handlers
-    cdef public dict _unanswered
-    cdef public Py_ssize_t _tasks, _replies_out
-    cdef public bint _has_ended, _is_dismissed
-    cdef public Protocol _protocol
-    cdef public Packer _packer
+    cdef public dict unanswered
+    cdef public Py_ssize_t tasks, replies_out
+    cdef public bint has_ended, _is_closing
+    cdef public MessagePipe pipe
+    cdef public Packer packer
 
     @cython.locals(call=Call, calls=dict)
-    cpdef _on_frame(self, int kind, call_id, body, attachments)
+    cpdef on_frame(self, int kind, call_id, body, attachments)
 
 
 @cython.final
 cdef class Call:
     cdef public Handlers _handlers
-    cdef public Dispatcher _session
-    cdef public object _task, _next_interruption, _changes, _id, _attachments
+    cdef public Dispatcher _dispatcher
+    cdef public object task, _next_interruption, _changes, _id, _attachments
     cdef public bytes _body
     cdef public int _kind
     cdef public int64_t _window
     cdef public bint _has_request, _has_slot, _is_sending, _is_cancelled, _reply_is_out
 
     cpdef start(self)
-    cpdef take(self, Dispatcher session, int kind, call_id, bytes body, attachments)
+    cpdef take(self, Dispatcher dispatcher, int kind, call_id, bytes body, attachments)
     cpdef _forget(self)
     cpdef _free_slot(self)
 

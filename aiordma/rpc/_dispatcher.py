@@ -2,19 +2,19 @@
 
 import contextvars
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
-from .._core.runtime import Runtime
 from .._engine import WaitQueue
-from .._errors import RdmaError
+from .._errors import ConnectionLostError, RdmaError
 from .._loops import Cancellable, Job
-from ..messages._connection import Connection
-from ..messages._wire import Violation
-from ._channel import Channel
+from .._pipe import Violation
+from .._pipe.pipe import MessagePipe
+from .._runtime import Runtime
 from ._codec import Malformed, Packer
 from ._errors import CANCELLED, INVALID_CALL, UNAVAILABLE, UNKNOWN_METHOD, Refusal, text_of
+from ._framer import Framer
 from ._frames import (
     CALL,
     CANCEL,
@@ -27,6 +27,7 @@ from ._frames import (
     RESULT,
     STREAM,
     STREAM_WINDOW,
+    WELCOME,
     Attachments,
     Frame,
     error_frame,
@@ -81,84 +82,99 @@ class Handlers:
 
     def drop_spare(self) -> None:
         spare, self.spare = self.spare, None
-        if spare is not None and spare._task is not None and not self.loop.closed:
-            spare._task.cancel()
+        if spare is not None and spare.task is not None and not self.loop.closed:
+            spare.task.cancel()
 
 
 class Dispatcher:
-    """One client's calls."""
+    """One client's calls.
 
-    def __init__(self, connection: Connection, handlers: Handlers, max_calls: int) -> None:
-        self._connection = connection
-        self._protocol = connection._protocol
+    Attributes:
+        connection: What `current_connection` gives its handlers.
+        on_idle: Called when no handler is left, if the pipe has ended or the listener is stopping.
+    """
+
+    def __init__(self, pipe: MessagePipe, handlers: Handlers, max_calls: int) -> None:
+        self.connection: Any = None
+        self.on_idle: Callable[[], object] = lambda: None
+        self.pipe = pipe
         self._handlers = handlers
-        self._packer = Packer(self._protocol.theirs.max_size)
-        self._channel = Channel(connection, self, max_calls)
-        self._unanswered: dict[int, Call] = {}
-        self._replies_out = 0  # of those, how many the client may have taken as answered
-        self._tasks = 0
-        self._has_ended = self._is_dismissed = False
+        self.packer = Packer(pipe.max_size)
+        self.framer = Framer(pipe, self, max_calls)
+        self.unanswered: dict[int, Call] = {}
+        self.replies_out = 0  # of those, how many the client may have taken as answered
+        self.tasks = 0
+        self.has_ended = self._is_closing = False
 
-    def _on_frame(self, kind: int, call_id: int, body: bytes, attachments: Attachments) -> None:
-        calls = self._unanswered
-        if self._is_dismissed:
+    def start(self) -> None:
+        self.framer.post(HEADER.pack(WELCOME, self.framer.max_calls))
+        self.framer.start()
+
+    async def aclose(self) -> None:
+        """An orderly close tells the client that the calls with no answer never ran."""
+        self._is_closing = True
+        if not await self.pipe.wait_until_idle() or self.unanswered:
+            self.pipe.abort()
+        await self.pipe.aclose()
+
+    def on_frame(self, kind: int, call_id: int, body: bytes, attachments: Attachments) -> None:
+        calls = self.unanswered
+        if self._is_closing:
             return  # the orderly close tells the client that these calls never ran
         if kind & ~KEYWORDS in (CALL, STREAM):
-            if call_id in calls or len(calls) - self._replies_out >= self._channel.max_calls:
+            if call_id in calls or len(calls) - self.replies_out >= self.framer.max_calls:
                 raise Violation("reused a call's id, or opened more calls than it may")
             if self._handlers.is_stopping:
-                self._channel.post(error_frame(call_id, UNAVAILABLE, "the server is stopping"))
+                self.framer.post(error_frame(call_id, UNAVAILABLE, "the server is stopping"))
                 return
             call, self._handlers.spare = self._handlers.spare, None
             if call is None:
                 call = Call(self._handlers)
             calls[call_id] = call
-            self._tasks += 1
+            self.tasks += 1
             call.take(self, kind, call_id, body, attachments)
         elif kind == CANCEL:
             if call_id in calls:
                 calls[call_id].cancel(gently=True)
             else:  # the client cannot know whether a call that it withdrew has arrived
-                self._post_cancelled(call_id)
+                self.post_cancelled(call_id)
         elif kind == MORE and len(body) == COUNT.size:
             if call_id in calls:
                 calls[call_id].allow(*COUNT.unpack(body))
         else:
             raise Violation(f"sent an RPC frame of kind {kind}, which is malformed or unknown")
 
-    def _on_unreadable(self, kind: int, call_id: int, error: RdmaError) -> None:
-        logger.warning("%r could not receive a call: %s", self, error)
+    def on_unreadable(self, kind: int, call_id: int, error: RdmaError) -> None:
+        logger.warning("%r could not receive a call: %s", self.connection, error)
         reason = "the server has no memory for the call; its log says more"
-        self._channel.post(error_frame(call_id, UNAVAILABLE, reason))
+        self.framer.post(error_frame(call_id, UNAVAILABLE, reason))
 
-    def _post_cancelled(self, call_id: int) -> None:
-        self._channel.post(error_frame(call_id, CANCELLED, "the call was cancelled"))
+    def post_cancelled(self, call_id: int) -> None:
+        self.framer.post(error_frame(call_id, CANCELLED, "the call was cancelled"))
 
-    def _cancel_all(self) -> None:
-        for call in list(self._unanswered.values()):
+    def cancel_all(self) -> None:
+        for call in list(self.unanswered.values()):
             call.cancel(gently=False)
 
-    def _on_end(self) -> None:
-        self._has_ended = True
-        self._connection.abort()
+    def on_end(self) -> None:
+        if isinstance(self.pipe.error, ConnectionLostError):
+            logger.info("%s", self.pipe.error)
+        self.has_ended = True
+        self.pipe.abort()
         if self._handlers.loop.closed:
-            self._tasks = 0  # they will never run again
+            self.tasks = 0  # they will never run again
         else:
-            self._cancel_all()
-        if not self._tasks:
-            self._on_idle()
-
-    def _on_idle(self) -> None:
-        """No handler is left, of a connection that has ended or a listener that is stopping."""
-        raise NotImplementedError
+            self.cancel_all()
+        if not self.tasks:
+            self.on_idle()
 
 
 class Call:
-    """It gets exactly one last frame, which gives the client its place back."""
+    """One call on the server. It ends with exactly one last frame, which frees its place."""
 
     def __init__(self, handlers: Handlers) -> None:
         self._handlers = handlers
-        self._task: Job | None = None
+        self.task: Job | None = None
         self._next_interruption: Cancellable | None = None
         self._changes: WaitQueue | None = None  # the request has come, or the window has opened
         self._window = STREAM_WINDOW
@@ -167,17 +183,17 @@ class Call:
 
     def start(self) -> None:
         handlers = self._handlers
-        self._task = handlers.loop.spawn(self._run, self._on_task_end, handlers.context)
+        self.task = handlers.loop.spawn(self._run, self._on_task_end, handlers.context)
         if self._is_cancelled:  # by its own handler, in an eager task
-            self._task.cancel()
+            self.task.cancel()
 
     def take(
-        self, session: Dispatcher, kind: int, call_id: int, body: bytes, attachments: Attachments
+        self, dispatcher: Dispatcher, kind: int, call_id: int, body: bytes, attachments: Attachments
     ) -> None:
-        self._session, self._kind, self._id = session, kind, call_id
+        self._dispatcher, self._kind, self._id = dispatcher, kind, call_id
         self._body, self._attachments = body, attachments
         self._has_request = True
-        if self._task is None:
+        if self.task is None:
             self.start()
         elif self._changes is not None:
             self._changes.wake_all()
@@ -190,10 +206,10 @@ class Call:
             self._interrupt()
 
     def _interrupt(self) -> None:
-        """A handler can miss a cancellation, but another at once would cut its clean-up short."""
+        """Cancel its task, and again later: a handler can miss one, but needs time to clean up."""
         self._next_interruption = self._handlers.loop.call_later(UNWIND_SECONDS, self._interrupt)
-        if self._task is not None:
-            self._task.cancel()
+        if self.task is not None:
+            self.task.cancel()
 
     def allow(self, items: int) -> None:
         self._window += items
@@ -207,7 +223,8 @@ class Call:
         if not self._has_request:
             self._changes = WaitQueue(handlers.reactor)
             await self._changes.wait()
-        session = holder[0] = self._session
+        dispatcher = self._dispatcher
+        holder[0] = dispatcher.connection
         if not handlers.try_enter():
             await handlers.enter_in_turn()
         self._has_slot = True
@@ -220,36 +237,37 @@ class Call:
                 frame: Frame = HEADER.pack(END, self._id)
             else:
                 result = await self._invoke(method)
-                frame = session._packer.frame(RESULT, self._id, b"", result)
+                frame = dispatcher.packer.frame(RESULT, self._id, b"", result)
         except Exception as error:
             frame = self._report(method, error)
         finally:
             self._free_slot()
-        if not session._protocol.try_send(frame):
+        if not dispatcher.pipe.try_send(frame):
             self._is_sending = True
-            sender = session._connection._sender
             try:
                 try:
-                    await sender.send(frame, self._on_reply_out)
+                    await dispatcher.pipe.send_in_turn(frame, self._on_reply_out)
                 except (ValueError, RdmaError) as error:  # it is too large, or its region closed
-                    await sender.send(self._report(method, error), self._on_reply_out)
+                    await dispatcher.pipe.send_in_turn(
+                        self._report(method, error), self._on_reply_out
+                    )
             except RdmaError:
                 return  # the connection has ended
         self._forget()
-        if not (session._unanswered or session._has_ended):
+        if not (dispatcher.unanswered or dispatcher.has_ended):
             handlers.make_spare()
-        if self._task is not None:  # an eager task can end before `spawn` has returned
-            self._task.end()
+        if self.task is not None:  # an eager task can end before `spawn` has returned
+            self.task.end()
 
     def _on_reply_out(self) -> None:
         """The client may reuse the call's place before this task resumes."""
         if not self._reply_is_out:
             self._reply_is_out = True
-            self._session._replies_out += 1
+            self._dispatcher.replies_out += 1
 
     def _forget(self) -> None:
-        del self._session._unanswered[self._id]
-        self._session._replies_out -= self._reply_is_out
+        del self._dispatcher.unanswered[self._id]
+        self._dispatcher.replies_out -= self._reply_is_out
 
     def _free_slot(self) -> None:
         if self._has_slot:
@@ -260,20 +278,23 @@ class Call:
         if self._next_interruption is not None:
             self._next_interruption.cancel()
         # Cycles, which would hold the arguments until a collection.
-        self._task = self._next_interruption = None
+        self.task = self._next_interruption = None
         if not self._has_request:
             if self._handlers.spare is self:
                 self._handlers.spare = None
             return
-        session = self._session
-        if session._unanswered.get(self._id) is self:
+        dispatcher = self._dispatcher
+        if dispatcher.unanswered.get(self._id) is self:
             self._forget()
-            session._post_cancelled(self._id)
-            if not self._is_cancelled and session._connection.connected:
-                logger.warning("a handler of %r met a cancellation that no end asked for", session)
-        session._tasks -= 1
-        if not session._tasks and (session._has_ended or self._handlers.is_stopping):
-            session._on_idle()
+            dispatcher.post_cancelled(self._id)
+            if not self._is_cancelled and dispatcher.pipe.connected:
+                logger.warning(
+                    "a handler of %r met a cancellation that no end asked for",
+                    dispatcher.connection,
+                )
+        dispatcher.tasks -= 1
+        if not dispatcher.tasks and (dispatcher.has_ended or self._handlers.is_stopping):
+            dispatcher.on_idle()
 
     def _find_method(self) -> Method:
         body, size = self._body, len(self._body)
@@ -305,16 +326,16 @@ class Call:
 
     async def _stream(self, generator: AsyncGenerator[object, None]) -> bool:
         """False if the client cancelled it while an item was on its way."""
-        handlers, session = self._handlers, self._session
+        handlers, dispatcher = self._handlers, self._dispatcher
         self._changes = WaitQueue(handlers.reactor)
         async with aclosing(generator):
             async for item in generator:
-                frame = session._packer.frame(ITEM, self._id, b"", item)
+                frame = dispatcher.packer.frame(ITEM, self._id, b"", item)
                 self._window -= 1
                 self._free_slot()  # while it waits for its reader
                 self._is_sending = True
                 try:
-                    await session._connection.send(frame)
+                    await dispatcher.pipe.send(frame)
                 finally:
                     self._is_sending = False
                 if self._is_cancelled:
@@ -329,8 +350,8 @@ class Call:
     def _report(self, method: Method | None, error: Exception) -> bytes:
         if isinstance(error, Refusal):
             return error_frame(self._id, *error.args)
-        connection = self._session._connection
-        if not (isinstance(error, RdmaError) and connection._protocol.is_mute):  # no news
+        pipe = self._dispatcher.pipe
+        if not (isinstance(error, RdmaError) and pipe.send_closed):  # the loss is logged elsewhere
             name = method and method.name
-            logger.error("%s() failed for %s", name, connection._where, exc_info=error)
+            logger.error("%s() failed for %s", name, pipe.where, exc_info=error)
         return error_frame(self._id, type(error).__name__, text_of(error))

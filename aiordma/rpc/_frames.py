@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from ..messages._wire import Violation
+from .._pipe import Violation
 from ._errors import RemoteError
 
 SERVICE = "rpc"

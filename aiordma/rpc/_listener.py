@@ -1,14 +1,16 @@
 """A server at work on one port: taking clients in, and stopping."""
 
 import copy
+import functools
 import logging
 
-from .._core.listen import ConnectRequest
-from .._core.options import duration
-from .._core.resource import Resource
-from ..messages._listen import Listener as MessageListener
-from ._dispatcher import UNWIND_SECONDS, Handlers
+from .._arguments import duration
+from .._errors import ClosedError, RdmaError
+from .._pipe import MessagePipe, PipeListener
+from .._runtime import Resource, current_runtime, ownership_of
+from ._dispatcher import UNWIND_SECONDS, Dispatcher, Handlers, current
 from ._methods import Method
+from ._peer import CleanUps
 from ._session import Connection
 
 logger = logging.getLogger("aiordma")
@@ -27,7 +29,7 @@ class Listener(Resource):
 
     def __init__(
         self,
-        door: MessageListener,
+        listener: PipeListener,
         methods: dict[bytes, Method],
         *,
         max_connections: int,
@@ -35,24 +37,26 @@ class Listener(Resource):
         max_handlers: int,
         grace: float,
     ) -> None:
-        super().__init__(door._runtime)
-        self.host, self.port = door.host, door.port
-        self._door = door
+        super().__init__(current_runtime())
+        self.host, self.port = listener.host, listener.port
+        self._listener = listener
         self._handlers = Handlers(self._runtime, methods, max_handlers)
         self._max_connections = max_connections
         self._max_calls = max_calls
         self._grace = grace
-        self._connections: dict[Connection, None] = {}  # each until its last handler has ended
-        self._awaited: set[Connection] = set()  # while stopping, those with handlers left
+        self._clients: dict[Dispatcher, None] = {}  # each until its last handler has ended
+        self._awaited: set[Dispatcher] = set()  # while stopping, those with handlers left
+        self._error: RdmaError | None = None  # why no client can connect, unless it is closed
         self._changes = self._runtime.wait_queue()
-        door._origin = None
-        door._on_news = self._take_clients
-        door._qps._on_request = self._screen
+        self._ownership.own(ownership_of(listener))
+        listener.reason_to_reject = self._reason_to_reject
+        listener.acceptor.on_end = self._on_listener_end
+        listener.acceptor.serve(self._add_client)
 
     @property
     def connections(self) -> list[Connection]:
         """The clients that are connected now."""
-        return [connection for connection in self._connections if not connection.closed]
+        return [client.connection for client in self._clients if not client.has_ended]
 
     async def aclose(self, *, grace: float | None = None) -> None:
         """Stop: refuse new calls, let running ones finish for `grace` seconds, cancel the rest.
@@ -71,60 +75,69 @@ class Listener(Resource):
             ConnectionLostError: Its device was removed, so no client can connect any more.
         """
         self._runtime.reactor.check()
-        qps = self._door._qps
-        await self._changes.until(lambda: self._is_closed or (qps._cause and not qps.closed))
-        if not self._is_closed:
-            assert qps._cause is not None
-            raise copy.copy(qps._cause)
-
-    async def _wind_down_after_error(self) -> None:
-        """Running calls get no grace."""
+        await self._changes.until(lambda: self._error or self._is_closed)
+        if self._error is not None and not self._is_closed:
+            raise copy.copy(self._error)
 
     def __repr__(self) -> str:
         return f"<RPC listener on {self.host} port {self.port}>"
 
-    def _screen(self, request: ConnectRequest) -> None:
-        self._door._screen(request)
-        if len(self._connections) + self._door._count_waiting() >= self._max_connections:
-            request._turn_away("the server is full; try again, or raise its max_connections=")
+    def _reason_to_reject(self) -> str | None:
+        if len(self._clients) + self._listener.waiting >= self._max_connections:
+            return "the server is full; try again, or raise its max_connections="
+        return None
 
-    def _take_clients(self) -> None:
-        while self._door._ready:
-            connection = Connection(self._door._ready.popleft(), self)
-            self._connections[connection] = None
-            connection._start()
-        if self._door.closed and not self._handlers.is_stopping:  # by its device
-            self.abort()
-        elif self._door._qps._cause is not None:
+    def _add_client(self, pipe: MessagePipe) -> None:
+        client, clean_ups = Dispatcher(pipe, self._handlers, self._max_calls), CleanUps(pipe)
+        client.connection = Connection(client, clean_ups)
+        client.on_idle = functools.partial(self._on_idle, client, clean_ups)
+        self._clients[client] = None
+        client.start()
+
+    def _on_idle(self, client: Dispatcher, clean_ups: CleanUps) -> None:
+        if client.has_ended:
+            context = self._handlers.context.copy()
+            context.run(current.set, [client.connection])
+            context.run(clean_ups.run)
+            self._clients.pop(client, None)
+            if not self._clients:
+                self._handlers.drop_spare()
+        self._awaited.discard(client)
+        if self._handlers.is_stopping and not self._awaited:
             self._changes.wake_all()
+
+    def _on_listener_end(self, error: RdmaError) -> None:
+        if not isinstance(error, ClosedError):
+            self._error = error
+            self._changes.wake_all()
+        elif not self._handlers.is_stopping:  # its device has closed it
+            self.abort()
 
     def _refuse_calls(self) -> None:
         self._handlers.is_stopping = True
         self._handlers.drop_spare()
-        self._door.abort()
-
-    def _note_done(self, connection: Connection) -> None:
-        self._awaited.discard(connection)
-        if self._handlers.is_stopping and not self._awaited:
-            self._changes.wake_all()
 
     def _is_idle(self) -> bool:
         return not self._awaited
 
-    async def _wind_down(self) -> None:
+    async def _flush(self, after_error: bool) -> None:
+        if after_error:  # running calls get no grace
+            return
         if not self._handlers.is_stopping:
             self._refuse_calls()
-            self._awaited.update(one for one in self._connections if one._tasks)
+            self._awaited.update(client for client in self._clients if client.tasks)
+            await self._listener.aclose()
         if not await self._changes.until(self._is_idle, seconds=self._grace):
-            for connection in list(self._connections):
-                connection._cancel_all()
+            for client in list(self._clients):
+                client.cancel_all()
             if not await self._changes.until(self._is_idle, seconds=UNWIND_SECONDS):
                 logger.warning("%r is closing with handlers that ignore cancellation", self)
-        await self._runtime.run_together([one._dismiss for one in self.connections])
+        await self._runtime.run_together([one.aclose for one in self._clients if not one.has_ended])
 
-    def _release(self) -> None:
+    def _destroy(self) -> None:
         self._refuse_calls()
+        self._listener.abort()
         self._awaited.clear()
-        for connection in list(self._connections):
-            connection.abort()
+        for client in list(self._clients):
+            client.pipe.abort()
         self._changes.wake_all()

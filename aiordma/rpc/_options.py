@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..messages._options import Settings
+from .._pipe import MessageSettings
 from ._frames import MIN_MAX_SIZE, SERVICE
 
 MAX_SIZE = 4 << 30
 
 
-def settings_of(options: Mapping[str, Any]) -> Settings:
-    return Settings({"max_size": MAX_SIZE, **options}, SERVICE, least_size=MIN_MAX_SIZE)
+def settings_of(options: Mapping[str, Any]) -> MessageSettings:
+    return MessageSettings({"max_size": MAX_SIZE, **options}, SERVICE, least_size=MIN_MAX_SIZE)

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, overload
 
-from .._core.device import Device
-from .._core.options import Port, duration, whole_number
-from .._core.resource import factory
-from ..messages._listen import bind
-from ..messages._options import ConnectionOptions
+from .._arguments import Port, duration, whole_number
+from .._core import Device
+from .._pipe import ConnectionOptions, bind
+from .._runtime import factory
 from ._frames import MAX_CALLS, name_field
 from ._listener import Listener
 from ._methods import Method

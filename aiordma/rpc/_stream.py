@@ -2,16 +2,13 @@
 
 import copy
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from .._errors import ClosedError, RdmaError
 from .._loops import Cancellable
+from ._caller import Caller, OpenCall
 from ._codec import Malformed, Unpacker
 from ._frames import COUNT, HEADER, MORE, STREAM_WINDOW, Frame
-
-if TYPE_CHECKING:
-    from ._caller import OpenCall
-    from ._client import Client
 
 _GRANT = STREAM_WINDOW // 2
 
@@ -26,15 +23,15 @@ class Stream:
 
     def __init__(
         self,
-        client: "Client",
+        caller: Caller,
         method: str,
-        call: "OpenCall",
+        call: OpenCall,
         request: Frame,
         unpacker: Unpacker,
         timeout: float | None,
     ) -> None:
         assert call.items is not None
-        self._client = client
+        self._caller = caller
         self._method = method
         self._call = call
         self._items = call.items
@@ -49,7 +46,7 @@ class Stream:
         return self
 
     async def __anext__(self) -> Any:
-        client, call = self._client, self._call
+        caller, call = self._caller, self._call
         await self._wait(for_item=True)
         if not self._items:
             raise StopAsyncIteration if call.error is None else copy.copy(call.error)
@@ -57,18 +54,18 @@ class Stream:
         self._taken += 1
         if self._taken % _GRANT == 0 and not call.is_over:
             call.window += _GRANT
-            client._channel.post(HEADER.pack(MORE, call.id) + COUNT.pack(_GRANT), urgent=True)
+            caller.framer.post(HEADER.pack(MORE, call.id) + COUNT.pack(_GRANT), urgent=True)
         try:
             return self._unpacker.unpack(*item)
         except Malformed as error:
             self.abort()
-            raise client._unusable(self._method, error) from None
+            raise caller.unusable(self._method, error) from None
 
     def abort(self) -> None:
         """Cancel the generator, and drop the items that have not been taken."""
         self._request = None
         self._items.clear()
-        self._client._give_up(self._call)
+        self._caller.cancel(self._call)
         self._call.error = ClosedError("the stream is closed")
         if self._opener is not None:
             self._opener.cancel()
@@ -78,7 +75,7 @@ class Stream:
         self.abort()
         if self._opener is not None:
             await self._call.changes.until(lambda: self._opener is None, shield=True)
-        await self._client._runtime.checkpoint()
+        await self._caller.pipe.runtime.checkpoint()
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
@@ -101,13 +98,13 @@ class Stream:
 
     def __del__(self) -> None:
         # A collection can interrupt anything, on any thread, so the loop does the work.
-        client, call = self._client, self._call
-        runtime = client._runtime
+        caller, call = self._caller, self._call
+        runtime = caller.pipe.runtime
         if not (call.is_over or runtime.reactor.forked):
-            runtime.loop.call_soon_threadsafe(lambda: client._give_up(call))
+            runtime.loop.call_soon_threadsafe(lambda: caller.cancel(call))
 
     async def _wait(self, *, for_item: bool) -> None:
-        call, runtime = self._call, self._client._runtime
+        call, runtime = self._call, self._caller.pipe.runtime
         runtime.reactor.check()
         if self._request is not None and self._opener is None:
             # In a task, so that cancelling the wait for the first item loses nothing either.
@@ -126,13 +123,13 @@ class Stream:
         request, self._request = self._request, None
         if request is not None:
             try:
-                await self._client._send_in_turn(self._call, request)
+                await self._caller.send_in_turn(self._call, request)
                 self._is_open = True
             except (ValueError, RdmaError) as error:
-                self._client._give_up(self._call, error)
+                self._caller.cancel(self._call, error)
 
     def _after_open(self) -> None:
         self._opener = self._request = None
         if not self._is_open:
-            self._client._give_up(self._call, ClosedError("the event loop is shutting down"))
+            self._caller.cancel(self._call, ClosedError("the event loop is shutting down"))
         self._call.changes.wake_all()

@@ -12,12 +12,12 @@ import anyio.lowlevel
 from anyio.abc import SocketAttribute
 from anyio.streams.tls import TLSStream
 
-from .. import messages
-from .._core.device import Device
-from .._core.options import Port, whole_number
-from .._core.resource import Opening, Resource, factory
+from .._arguments import Port, whole_number
+from .._core import Device
 from .._engine import byte_view
 from .._errors import ClosedError, PeerClosedError, RdmaError
+from .._pipe import ConnectionOptions, MessagePipe, PipeListener
+from .._runtime import Opening, Resource, current_runtime, factory, ownership_of
 from ._endpoints import (
     Host,
     Resolver,
@@ -58,15 +58,15 @@ class Stream(Resource, anyio.abc.ByteStream):
     `raw_socket`. To the peer, `aclose` is the end of the stream, and `abort` breaks it.
     """
 
-    def __init__(self, connection: messages.Connection) -> None:
-        super().__init__(connection._runtime)
-        connection._origin = None
-        self._connection = connection
+    def __init__(self, pipe: MessagePipe) -> None:
+        super().__init__(pipe.runtime)
+        self._ownership.own(pipe.ownership)
+        self._pipe = pipe
         self._arrivals = self._runtime.wait_queue()
         self._receiving = anyio.ResourceGuard("reading from")
         self._sending = anyio.ResourceGuard("writing to")
         self._has_sent_eof = self._is_closing = False
-        self._inflow = Inflow(connection, self._arrivals.wake_all)
+        self._inflow = Inflow(pipe, self._arrivals.wake_all)
         self._inflow.start()
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
@@ -92,11 +92,11 @@ class Stream(Resource, anyio.abc.ByteStream):
             if self._has_sent_eof:
                 raise anyio.ClosedResourceError("send_eof() has ended this direction")
             if type(item) is bytes and 0 < len(item) <= LARGEST_CHUNK:
-                await self._connection.send(item)
+                await self._pipe.send(item)
                 return
             view = byte_view(item, True)
             for start in range(0, len(view), LARGEST_CHUNK):
-                await self._connection.send(view[start : start + LARGEST_CHUNK])
+                await self._pipe.send(view[start : start + LARGEST_CHUNK])
 
     async def send_eof(self) -> None:
         """End this direction, and go on receiving. Repeatable."""
@@ -104,20 +104,20 @@ class Stream(Resource, anyio.abc.ByteStream):
             await self._begin()
             if not self._has_sent_eof:
                 with suppress(PeerClosedError):
-                    await self._connection.send(END)
+                    await self._pipe.send(END)
                 self._has_sent_eof = True
 
     @property
     def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:
-        peer = self._connection.peer
+        peer = self._pipe.peer
         return {
-            **_local_attributes(*self._connection.local),
+            **_local_attributes(*self._pipe.local),
             SocketAttribute.remote_address: lambda: (peer.host, peer.port),
             SocketAttribute.remote_port: lambda: peer.port,
         }
 
     def __repr__(self) -> str:
-        return f"<Stream to {self._connection._where}>"
+        return f"<Stream to {self._pipe.where}>"
 
     async def _begin(self) -> None:
         self._runtime.reactor.check()
@@ -133,13 +133,12 @@ class Stream(Resource, anyio.abc.ByteStream):
         self._inflow.discard()
         self._arrivals.wake_all()
 
-    async def _wind_down(self) -> None:
+    async def _flush(self, after_error: bool) -> None:
         self._stop_receiving()
-        await self._connection.aclose()
+        await self._pipe.aclose()
 
-    def _release(self) -> None:
+    def _destroy(self) -> None:
         self._stop_receiving()
-        self._connection.abort()
 
 
 class Listener(Resource, anyio.abc.Listener[Stream]):
@@ -150,9 +149,9 @@ class Listener(Resource, anyio.abc.Listener[Stream]):
         port: The port that it is bound to.
     """
 
-    def __init__(self, listener: messages.Listener) -> None:
-        super().__init__(listener._runtime)
-        listener._origin = None
+    def __init__(self, listener: PipeListener) -> None:
+        super().__init__(current_runtime())
+        self._ownership.own(ownership_of(listener))
         self.host, self.port = listener.host, listener.port
         self._listener = listener
 
@@ -166,7 +165,8 @@ class Listener(Resource, anyio.abc.Listener[Stream]):
         """
         await anyio.lowlevel.checkpoint()
         with _anyio_errors():
-            return Stream(await self._listener.accept())
+            self._check_open()
+            return Stream(await self._listener.acceptor.accept())
 
     async def serve(
         self, handler: Callable[[Stream], Any], task_group: anyio.abc.TaskGroup | None = None
@@ -185,11 +185,8 @@ class Listener(Resource, anyio.abc.Listener[Stream]):
     def __repr__(self) -> str:
         return repr(self._listener)
 
-    def _release(self) -> None:
-        self._listener.abort()
 
-
-class _ConnectOptions(messages.ConnectionOptions, total=False):
+class _ConnectOptions(ConnectionOptions, total=False):
     """The keywords of `connect` that do not decide what it gives."""
 
     remote_host: Host
@@ -236,7 +233,7 @@ async def connect(
     happy_eyeballs_delay: float = 0.25,
     device: Device | str | None = None,
     connect_timeout: float | None = 10.0,
-    **options: Unpack[messages.ConnectionOptions],
+    **options: Unpack[ConnectionOptions],
 ) -> Any:
     """As `anyio.connect_tcp`: a `Stream`, or with TLS anyio's `TLSStream` on one.
 
@@ -274,7 +271,7 @@ async def listen(
     device: Device | str | None = None,
     backlog: int = 512,
     handshake_timeout: float = 10.0,
-    **options: Unpack[messages.ConnectionOptions],
+    **options: Unpack[ConnectionOptions],
 ) -> Listener:
     """As `anyio.create_tcp_listener`. Cancelling leaves nothing behind.
 

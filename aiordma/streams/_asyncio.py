@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable, Iterable
 from ssl import SSLContext
 from typing import TypeVar, Unpack
 
-from .._core.device import Device
-from .._core.options import Port
-from .._core.resource import caller, factory
-from ..messages import ConnectionOptions
+from .._arguments import Port
+from .._core import Device
+from .._pipe import ConnectionOptions
+from .._runtime import factory
 from ._endpoints import (
     Host,
     Resolver,
@@ -103,18 +103,18 @@ async def create_connection(
         ssl, host_text(host), server_hostname, ssl_handshake_timeout, ssl_shutdown_timeout
     )
     resolver, settings = Resolver(loop.getaddrinfo, family, flags), stream_settings(options)
-    connection = await connect_to(
+    pipe = await connect_to(
         host, port, resolver, device, connect_timeout, settings, all_errors=all_errors
     )
-    connection._origin = caller()
+    pipe.ownership.give_to_caller()
     handshake: asyncio.Future[None] = loop.create_future()
     try:
         protocol = protocol_factory()
         receiver, secure = tls.wrap(protocol, handshake) if tls else (protocol, None)
     except BaseException:
-        connection.abort()
+        pipe.abort()
         raise
-    transport = Transport(connection, receiver)
+    transport = Transport(pipe, receiver)
     transport.start()
     if secure is None:
         return transport, protocol
@@ -185,7 +185,7 @@ async def create_server(
     tls = Tls.for_server(ssl, ssl_handshake_timeout, ssl_shutdown_timeout)
     settings = stream_settings(options)
     listeners = await listen_on(host, port, resolver, device, backlog, handshake_timeout, settings)
-    server = Server(listeners[0], protocol_factory, _others=listeners[1:], _tls=tls)
+    server = Server(listeners, protocol_factory, tls)
     if start_serving:
         await server.start_serving()
     return server

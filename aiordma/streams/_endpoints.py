@@ -7,15 +7,12 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
 from typing import Any
 
-from .._core.connect import late_error
-from .._core.device import Device
-from .._core.options import Port, time_limit
-from .._core.runtime import current_runtime
+from .._arguments import Port, time_limit
+from .._cm import late_error
+from .._core import Device
 from .._errors import ConnectError, RdmaError
-from ..messages import Connection, Listener
-from ..messages._connect import dial
-from ..messages._listen import bind
-from ..messages._options import Settings
+from .._pipe import MessagePipe, MessageSettings, PipeListener, bind, dial
+from .._runtime import current_runtime
 from ._errors import setup_errors
 
 Host = str | bytes | IPv4Address | IPv6Address | None
@@ -88,10 +85,10 @@ async def connect_to(
     resolver: Resolver,
     device: Device | str | None,
     seconds: float | None,
-    settings: Settings,
+    settings: MessageSettings,
     *,
     all_errors: bool = False,
-) -> Connection:
+) -> MessagePipe:
     """Try each address of `host` in turn. No host means this one."""
     if port is None:
         raise ValueError("there is no port to connect to")
@@ -121,8 +118,8 @@ async def listen_on(
     device: Device | str | None,
     backlog: int,
     handshake_timeout: float,
-    settings: Settings,
-) -> list[Listener]:
+    settings: MessageSettings,
+) -> list[PipeListener]:
     """A listener for each distinct host; all of them, or none."""
     if isinstance(backlog, int):
         backlog = min(max(backlog, 1), 1 << 20)  # listen(2) takes any number, and clamps it

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from .._errors import ClosedError, PeerClosedError, RdmaError
-from ..messages import Connection
+from .._pipe import MessagePipe
 from ._wire import END
 
 READ_AHEAD = 1 << 20
@@ -21,20 +21,20 @@ class Inflow:
         aborts_at_shutdown: Whether cancelling its task aborts the connection.
     """
 
-    def __init__(self, connection: Connection, on_news: Callable[[], object]) -> None:
+    def __init__(self, pipe: MessagePipe, on_news: Callable[[], object]) -> None:
         self.chunks: deque[bytes | memoryview] = deque()
         self.has_ended = False
         self.error: RdmaError | None = None
         self.aborts_at_shutdown = True
-        self._connection = connection
+        self._pipe = pipe
         self._on_news = on_news
         self._nbytes = 0
         self._is_discarding = False
-        self._room = connection._runtime.wait_queue()
+        self._room = pipe.runtime.wait_queue()
 
     def start(self) -> None:
         """Its task ends when the connection is closed after `discard`, if not before."""
-        self._connection._runtime.loop.spawn(self._read_ahead, self._on_task_end)
+        self._pipe.runtime.loop.spawn(self._read_ahead, self._on_task_end)
 
     def take(self, most: int) -> bytes | memoryview:
         """The first chunk, or its start."""
@@ -56,7 +56,7 @@ class Inflow:
 
     async def _read_ahead(self) -> None:
         try:
-            while (chunk := await self._connection.recv()) != END:
+            while (chunk := await self._pipe.recv()) != END:
                 if not self._is_discarding:
                     self.chunks.append(chunk)
                     self._nbytes += len(chunk)
@@ -73,5 +73,5 @@ class Inflow:
     def _on_task_end(self) -> None:
         if self.aborts_at_shutdown and not self.has_ended:
             self.has_ended, self.error = True, ClosedError("the event loop is shutting down")
-            self._connection.abort()
+            self._pipe.abort()
             self._on_news()

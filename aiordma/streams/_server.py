@@ -3,13 +3,14 @@
 import asyncio
 import contextvars
 import copy
+import functools
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from .._core.resource import Resource
 from .._errors import ClosedError, RdmaError
-from ..messages import Connection, Listener
+from .._pipe import MessagePipe, PipeListener
+from .._runtime import Resource, current_runtime
 from ._tls import Tls
 from ._transport import Transport
 
@@ -46,19 +47,16 @@ class Server(Resource, asyncio.AbstractServer):  # type: ignore[misc]
 
     def __init__(
         self,
-        listener: Listener,
+        listeners: Sequence[PipeListener],
         protocol_factory: Callable[[], asyncio.BaseProtocol],
-        *,
-        _others: Sequence[Listener] = (),
-        _tls: Tls | None = None,
+        tls: Tls | None,
     ) -> None:
-        super().__init__(listener._runtime)
-        self.host, self.port = listener.host, listener.port
-        self._origin = None  # the listeners speak for it
+        super().__init__(current_runtime())
+        self.host, self.port = listeners[0].host, listeners[0].port
         self._loop = asyncio.get_running_loop()
-        self._listeners = [listener, *_others]
+        self._listeners = listeners
         self._protocol_factory = protocol_factory
-        self._tls = _tls
+        self._tls = tls
         self._context = contextvars.copy_context()
         # Each with the transport that its protocol has, which under TLS is another.
         self._transports: dict[Transport, asyncio.Transport] = {}
@@ -66,8 +64,8 @@ class Server(Resource, asyncio.AbstractServer):  # type: ignore[misc]
         self._over = self._runtime.wait_queue()  # tasks in `wait_closed`
         self._is_started = False
         self._error: RdmaError | None = None  # why it stopped listening, unless it was closed
-        for each in self._listeners:
-            each._on_news = self._on_news
+        for listener in listeners:
+            listener.acceptor.on_end = functools.partial(self._on_listener_end, listener)
 
     @property
     def sockets(self) -> tuple[_SocketName, ...]:
@@ -93,7 +91,8 @@ class Server(Resource, asyncio.AbstractServer):  # type: ignore[misc]
         if not self._listening():
             raise ClosedError("the Server is closed")
         self._is_started = True
-        self._on_news()
+        for listener in self._listeners:
+            listener.acceptor.serve(self._serve_soon)
 
     async def serve_forever(self) -> None:
         """Serve until it is closed. Cancelling aborts it and its connections.
@@ -113,6 +112,7 @@ class Server(Resource, asyncio.AbstractServer):  # type: ignore[misc]
         """Stop listening. Connections go on."""
         for listener in self._listeners:
             listener.abort()
+        self._note_change()
 
     def close_clients(self) -> None:
         """Close every connection, once it has sent what was written."""
@@ -132,7 +132,7 @@ class Server(Resource, asyncio.AbstractServer):  # type: ignore[misc]
     def __repr__(self) -> str:
         return f"<Server on {self.host} port {self.port}>"
 
-    def _listening(self) -> list[Listener]:
+    def _listening(self) -> list[PipeListener]:
         return [listener for listener in self._listeners if not listener.closed]
 
     def _is_over(self) -> bool:
@@ -142,37 +142,40 @@ class Server(Resource, asyncio.AbstractServer):  # type: ignore[misc]
         if self._error is not None:
             raise copy.copy(self._error)
 
-    def _on_news(self) -> None:
-        if self._listening() and not self._loop.is_closed():
-            self._loop.call_soon(self._accept, context=self._context)
-        self._note_change()
+    def _on_listener_end(self, listener: PipeListener, error: RdmaError) -> None:
+        if isinstance(error, ClosedError):
+            self._note_change()
+        elif not self._loop.is_closed():
+            self._loop.call_soon(self._fail_listener, listener, error, context=self._context)
 
-    def _accept(self) -> None:
-        for listener in self._listeners:
-            while self._is_started and listener._ready:
-                self._serve(listener._ready.popleft())
-            if not listener.closed and (error := listener._qps._cause) is not None:
-                self._lose(listener, error)
+    def _serve_soon(self, pipe: MessagePipe) -> None:
+        self._loop.call_soon(self._serve, pipe, context=self._context)
 
-    def _serve(self, connection: Connection) -> None:
+    def _serve(self, pipe: MessagePipe) -> None:
+        if not self._listening():  # it was closed in the meantime
+            pipe.abort()
+            return
         try:
             protocol = self._protocol_factory()
             receiver, secure = self._tls.wrap(protocol) if self._tls else (protocol, None)
-            transport = Transport(connection, receiver, self._forget)
+            transport = Transport(pipe, receiver, self._forget)
         except Exception as error:
-            connection.abort()
+            pipe.abort()
             message = "the protocol factory failed, so a connection was dropped"
             self._loop.call_exception_handler({"message": message, "exception": error})
         else:
             self._transports[transport] = secure or transport
             transport._context.run(transport.start)
 
-    def _lose(self, listener: Listener, error: RdmaError) -> None:
+    def _fail_listener(self, listener: PipeListener, error: RdmaError) -> None:
+        if listener.closed:
+            return
         is_last = self._listening() == [listener]
         will_be_raised = is_last and bool(self._stopped)
         if is_last:
             self._error = error
         listener.abort()
+        self._note_change()
         if not will_be_raised:
             message = f"the server on {listener.host} port {listener.port} has stopped listening"
             self._loop.call_exception_handler({"message": message, "exception": error})
@@ -183,16 +186,17 @@ class Server(Resource, asyncio.AbstractServer):  # type: ignore[misc]
 
     def _note_change(self) -> None:
         if not self._listening():
+            self._ownership.give_to_library()  # `close` is enough, as in asyncio
             self._stopped.wake_all()
             if not self._transports:
                 self._over.wake_all()
                 self.abort()
 
-    async def _wind_down(self) -> None:
+    async def _flush(self, after_error: bool) -> None:
         self.close()
         self.close_clients()
         await self._over.until(self._is_over, seconds=CLOSE_SECONDS)
 
-    def _release(self) -> None:
+    def _destroy(self) -> None:
         self.close()
         self.abort_clients()

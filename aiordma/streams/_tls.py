@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ssl import SSLContext
 from typing import Any, Self
 
-from .._core.options import duration
+from .._arguments import duration
 
 
 @dataclass(frozen=True, slots=True)

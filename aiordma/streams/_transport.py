@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._engine import byte_view
 from .._errors import PeerClosedError, RdmaError
-from ..messages import Connection
+from .._pipe import MessagePipe
 from ._errors import as_over_tcp
 from ._inflow import Inflow
 from ._wire import END, LARGEST_CHUNK
@@ -53,18 +53,18 @@ class Transport(_FlowControl):
 
     def __init__(
         self,
-        connection: Connection,
+        pipe: MessagePipe,
         protocol: asyncio.BaseProtocol,
         on_lost: Callable[["Transport"], object] = lambda _: None,
     ) -> None:
-        addresses = {"peername": tuple(connection.peer), "sockname": tuple(connection.local)}
+        addresses = {"peername": tuple(pipe.peer), "sockname": tuple(pipe.local)}
         super().__init__(addresses, asyncio.get_running_loop())
-        self._connection = connection
+        self._pipe = pipe
         self._protocol: Any = protocol
         self._on_lost = on_lost
         self._thread = get_ident()
         self._context = contextvars.copy_context()
-        self._inflow = Inflow(connection, self._deliver)
+        self._inflow = Inflow(pipe, self._deliver)
         self._unsent: deque[bytes | memoryview] = deque()
         self._unsent_bytes = 0  # the chunk that is on its way too
         self._write_error: RdmaError | None = None
@@ -81,7 +81,7 @@ class Transport(_FlowControl):
             self._inflow.start()
 
     def __repr__(self) -> str:
-        return f"<Transport to {self._connection._where}>"
+        return f"<Transport to {self._pipe.where}>"
 
     def get_protocol(self) -> asyncio.BaseProtocol:
         return self._protocol  # type: ignore[no-any-return]
@@ -157,7 +157,7 @@ class Transport(_FlowControl):
         elif self._write_error:  # not yet reported, and an unpaused writer may never yield
             self._unsent_bytes += len(data)
             self._maybe_pause_protocol()
-        elif self._task or not self._connection._protocol.try_send(data):
+        elif self._task or not self._pipe.try_send(data):
             self._unsent.append(data)
             self._unsent_bytes += len(data)
             self._start_sending()
@@ -187,7 +187,7 @@ class Transport(_FlowControl):
         """The loop is shutting down. If this has been closed, it gets a grace in which to flush."""
         if self._is_closing:
             self._inflow.aborts_at_shutdown = False
-            self._loop.call_later(self._connection._grace, self.abort)
+            self._loop.call_later(self._pipe.cancel_grace, self.abort)
         return self._is_closing
 
     async def _send(self) -> None:
@@ -195,16 +195,16 @@ class Transport(_FlowControl):
         try:
             while self._unsent:
                 chunk = self._next_chunk()
-                await self._connection.send(chunk)
+                await self._pipe.send(chunk)
                 if self._is_lost:
                     return
                 self._unsent_bytes -= len(chunk)
                 self._maybe_resume_protocol()
             if self._owes_eof:
                 self._owes_eof = False
-                await self._connection.send(END)
+                await self._pipe.send(END)
             if self._is_closing:
-                await self._connection.aclose()
+                await self._pipe.aclose()
                 self._force_close(None)
         except RdmaError as error:
             self._on_send_failure(error)
@@ -249,7 +249,7 @@ class Transport(_FlowControl):
             self._loop.call_soon_threadsafe(self.close)
         elif not self._is_closing:
             self._is_closing = True
-            self._connection._origin = None  # no leak, however long the flush takes
+            self._pipe.ownership.give_to_library()  # no leak, however long the flush takes
             self._inflow.discard()
             self._report_write_error()
             if not self._is_lost:
@@ -280,7 +280,7 @@ class Transport(_FlowControl):
         self._unsent.clear()
         self._unsent_bytes = 0
         self._inflow.discard()
-        self._connection.abort()
+        self._pipe.abort()
         if not self._loop.is_closed():
             self._loop.call_soon(self._call_connection_lost, error, context=self._context)
 

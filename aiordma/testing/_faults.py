@@ -5,25 +5,24 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._core.device import Device
-from .._core.options import byte_count, whole_number
-from .._core.qp import QP
-from .._drivers.interface import AsyncEvent
+from .._arguments import byte_count, whole_number
+from .._core import QP, Device, control_of, domain_of, state_of
+from .._drivers import AsyncEvent
 from .._drivers.soft.cq import SoftCq
 from .._drivers.soft.nic import SoftContext
 from .._drivers.soft.qp import SoftQp
 from .._drivers.soft.quirks import Quirk
 from .._errors import Status
+from .._pipe import MessagePipe
 
 
 def _qp_under(connection: object) -> QP:
-    qp = connection
-    for layer in ("transport", "_connection", "_qp"):
-        if not isinstance(qp, QP):
-            qp = getattr(qp, layer, qp)
-    if not isinstance(qp, QP):
+    inner = getattr(connection, "transport", connection)
+    if isinstance(pipe := getattr(inner, "_pipe", None), MessagePipe):  # what each layer calls it
+        inner = pipe.link.qp
+    if not isinstance(inner, QP):
         raise TypeError(f"expected a QP or one of aiordma's connections, not {connection!r}")
-    return qp
+    return inner
 
 
 class Faults:
@@ -42,15 +41,16 @@ class Faults:
     def __init__(self, device: Device) -> None:
         if not isinstance(device, Device):
             raise TypeError(f"expected a Device, not {type(device).__name__}")
-        if not isinstance(device._context, SoftContext):
+        context = domain_of(device).context
+        if not isinstance(context, SoftContext):
             raise ValueError(f"faults need the soft device, and this is {device.name}")
-        self._nic = device._context
+        self._nic = context
 
     def _soft(self, qp: object) -> SoftQp:
-        port = _qp_under(qp)._port
-        if not isinstance(port, SoftQp) or self._nic.qps.get(port.qp_num) is not port:
+        soft = control_of(_qp_under(qp)).handle.target
+        if not isinstance(soft, SoftQp) or self._nic.qps.get(soft.qp_num) is not soft:
             raise ValueError(f"{qp!r} is closed, or not on this NIC")
-        return port
+        return soft
 
     def set_quirks(self, *quirks: Quirk) -> None:
         """Have exactly these quirks from now on, beside those of the device's profile."""
@@ -76,22 +76,22 @@ class Faults:
 
     def release(self, qp: object, count: int | None = None) -> None:
         """Let the oldest `count` held completions through; by default all, and stop holding."""
-        port = self._soft(qp)
+        soft = self._soft(qp)
         if count is None:
-            port.is_holding = False
-            count = port.withheld
-        port.release(whole_number("count", count, 0, 1 << 62))
+            soft.is_holding = False
+            count = soft.withheld
+        soft.release(whole_number("count", count, 0, 1 << 62))
 
     @contextmanager
     def holding(self, qp: object) -> Iterator[None]:
         """`hold` for the length of a `with` block."""
-        port = self._soft(qp)
-        port.is_holding = True
+        soft = self._soft(qp)
+        soft.is_holding = True
         try:
             yield
         finally:
-            port.is_holding = False
-            port.release(port.withheld)
+            soft.is_holding = False
+            soft.release(soft.withheld)
 
     def fail(self, qp: object, status: Status, *, nth: int = 1) -> None:
         """Fail the QP's `nth` send, write, read or atomic from now, which breaks the QP.
@@ -101,8 +101,8 @@ class Faults:
         status = Status(whole_number("status", status, min(Status).value, max(Status).value))
         if status is Status.SUCCESS:
             raise ValueError("a failure's status cannot be SUCCESS")
-        port = self._soft(qp)
-        port.planned_failures[port.requests_posted + whole_number("nth", nth, 1, 1 << 62)] = status
+        soft = self._soft(qp)
+        soft.planned_failures[soft.requests_posted + whole_number("nth", nth, 1, 1 << 62)] = status
 
     def cut(self, qp: object) -> None:
         """End the connection so that both ends notice, as when a process crashes."""
@@ -117,9 +117,9 @@ class Faults:
     def overrun(self, qp: object) -> None:
         """Overrun the QP's CQ, which kills every QP on it."""
         self._soft(qp)
-        port = _qp_under(qp).cq._port
-        assert isinstance(port, SoftCq)
-        port.overrun()
+        soft = state_of(_qp_under(qp).cq).handle.target
+        assert isinstance(soft, SoftCq)
+        soft.overrun()
 
     def remove_device(self) -> None:
         """Unplug the NIC. A device opened after that has been noticed gets a new one.

@@ -4,20 +4,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Unpack
 
-from .._core.connect import connect
-from .._core.device import Device
-from .._core.listen import listen
-from .._core.options import QPOptions
-from .._core.qp import QP
-from .._core.resource import Resource, factory
+from .._cm import connect, listen
+from .._core import QP, Device, QPOptions, control_of, shut_down
+from .._runtime import Resource, current_runtime, factory
 
 
 class Pair(Resource):
     """Unpacks as `(client, server)`; closing it closes both."""
 
     def __init__(self, client: QP, server: QP) -> None:
-        super().__init__(client._runtime)
-        self._origin = None  # the QPs speak for themselves
+        super().__init__(current_runtime())
+        self._ownership.give_to_library()  # a leak warning names the QPs
         self._qps = client, server
 
     def __iter__(self) -> Iterator[QP]:
@@ -29,10 +26,10 @@ class Pair(Resource):
     def __len__(self) -> int:
         return 2
 
-    async def _wind_down(self) -> None:
-        await self._qps[0].device._close_together(self._qps)
+    async def _flush(self, after_error: bool) -> None:
+        await shut_down([control_of(qp).link for qp in self._qps])
 
-    def _release(self) -> None:
+    def _destroy(self) -> None:
         for qp in self._qps:
             qp.abort()
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import pytest
 
-from .._core.device import Device, open_device
-from .._core.qp import QP
+from .._core import QP, Device, domain_of, open_device
 from .._drivers import is_soft, soft_driver
 from .._drivers.soft.nic import SoftContext
 from .._drivers.soft.profiles import NIC_PROFILES
 from .._errors import RdmaError
+from .._runtime import current_runtime, finish_destroying
 from ._faults import Faults
 from ._pairs import connected_pair
 
@@ -84,15 +84,16 @@ async def _checked_device(name: str, seed: int | None) -> AsyncIterator[Device]:
     async with open_device(name) as device:
         if seed is not None and is_soft(device.name):
             Faults(device).vary_timing(seed)
-        resources = device._runtime.resources
+        resources = current_runtime().resources
         before = set(resources)
         yield device
-        left = [resource for resource in resources if resource not in before]
-        leaks = [f"{r!r}, made at {r._origin[0]}:{r._origin[1]}" for r in left if r._origin]
-        for resource in left:
-            resource.abort()
-    if isinstance(device._context, SoftContext):
-        leaks += device._context.would_have_hung
+        left = {resource: resources[resource] for resource in resources if resource not in before}
+        leaks = [f"{r!r}, made at {o.origin[0]}:{o.origin[1]}" for r, o in left.items() if o.origin]
+        for ownership in left.values():
+            ownership.abort()
+    finish_destroying()
+    if isinstance(context := domain_of(device).context, SoftContext):
+        leaks += context.would_have_hung
     if leaks:
         pytest.fail("the test leaked " + "; ".join(leaks), pytrace=False)
 

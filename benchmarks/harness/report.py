@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aiordma._core.options import Settings
+from aiordma._core import QPSettings
 from aiordma.cli._kinds import DESCRIPTIONS, kind_of
 
 
@@ -47,7 +47,7 @@ def _qp_option(text: str) -> tuple[str, Any]:
     name, _, literal = text.partition("=")
     try:
         value = ast.literal_eval(literal)
-        Settings.of({name: value})
+        QPSettings.of({name: value})
     except (SyntaxError, TypeError, ValueError) as error:
         raise argparse.ArgumentTypeError(f"{text}: {error}") from None
     return name, value

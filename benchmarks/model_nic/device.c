@@ -6,7 +6,7 @@
 #undef ibv_query_port
 
 #define FIRST_ADDRESS 0x7f2f0001u   /* 127.47.0.1 */
-#define FIRST_NEIGHBOUR 0xc0000201u /* 192.0.2.1, which is reserved for examples */
+#define FIRST_NEIGHBOUR 0xf02f0001u /* 240.47.0.1, which is reserved, so no interface has it */
 
 struct context {
     struct ibv_context ibv;

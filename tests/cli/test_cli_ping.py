@@ -9,8 +9,8 @@ from click.testing import CliRunner
 
 import aiordma
 from aiordma import messages, rpc
+from aiordma._pipe.handshake import greeting
 from aiordma.cli import main
-from aiordma.messages._handshake import greeting
 
 pytestmark = [pytest.mark.anyio, pytest.mark.one_loop]
 

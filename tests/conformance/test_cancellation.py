@@ -10,8 +10,10 @@ import pytest
 import trio.testing
 from cancelling import at_every_await
 from helpers import ALL_ACCESS, footprint, turns
+from inside import link_of
 
 import aiordma
+from aiordma._core import state_of
 from aiordma.testing import connected_pair
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("rdma_device")]
@@ -145,7 +147,7 @@ async def test_copied_work_cancels_at_once_and_zero_copy_work_costs_the_qp():
         for data in (small, bytes(100_000)):
             with anyio.move_on_after(0.01):
                 await a.send(data)
-            assert a._cause is None
+            assert link_of(a).error is None
         small.clear()
         large = bytearray(100_000)
         with anyio.move_on_after(0.01) as scope:
@@ -208,7 +210,7 @@ async def test_a_waiter_woken_and_then_cancelled_passes_it_on(qp_pair, rdma_faul
     first, second = asyncio.create_task(b.recv()), asyncio.create_task(b.recv())
     with rdma_faults.holding(b):
         await a.send(b"for whoever")
-    b.cq._drain()  # dispatch inline, so that `first` is woken but has not run
+    state_of(b.cq).drain()  # dispatch inline, so that `first` is woken but has not run
     assert first.cancel()
     assert await second == b"for whoever"
     assert first.cancelled()

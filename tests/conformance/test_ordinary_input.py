@@ -165,6 +165,7 @@ async def test_what_is_too_large_is_refused_before_it_is_copied(qp_pair):
 @pytest.fixture
 def ext4_file(tmp_path):
     image = tmp_path.with_suffix(".img")
+    subprocess.run(["modprobe", "-a", "loop", "crc32c_generic", "ext4"], check=True)
     subprocess.run(["mkfs.ext4", "-q", image, "16M"], check=True)
     subprocess.run(["mount", "-o", "loop", image, tmp_path], check=True)
     yield np.memmap(tmp_path / "array", "u1", "w+", shape=5 << 20)

@@ -13,7 +13,7 @@ from helpers import ALL_ACCESS, footprint, on_soft
 
 import aiordma
 from aiordma import Access
-from aiordma._core.region import Region
+from aiordma._core.pins import _Registrations
 from aiordma.testing import connected_pair
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("rdma_device")]
@@ -116,14 +116,22 @@ async def test_memory_outlives_its_region_and_is_let_go(qp_pair, rdma_device):
     growing.clear()
 
 
-async def test_a_large_region_is_pinned_off_the_loop(rdma_device, monkeypatch):
-    threads = []
-    register = Region._register
-    monkeypatch.setattr(
-        Region, "_register", lambda self: (threads.append(threading.get_ident()), register(self))
-    )
-    async with rdma_device.alloc(4096), rdma_device.alloc("4MiB"):
-        assert [thread == threading.get_ident() for thread in threads] == [True, False]
+async def test_large_memory_is_pinned_and_unpinned_off_the_loop(qp_pair, monkeypatch):
+    def note_thread(method):
+        def noting(*arguments):
+            on_loop.append(threading.get_ident() == loop_thread)
+            return method(*arguments)
+
+        return noting
+
+    on_loop, loop_thread = [], threading.get_ident()
+    for name in "register", "destroy":
+        monkeypatch.setattr(_Registrations, name, note_thread(getattr(_Registrations, name)))
+    a, b = qp_pair
+    async with b.device.alloc("32MiB", access=ALL_ACCESS) as region:
+        await a.read(back := bytearray(len(region)), region.remote)
+        back.clear()  # it is no longer exported
+    assert on_loop == [False] * 4
 
 
 async def test_closing_a_region_aborts_only_the_qps_that_use_it(rdma_device, monkeypatch):

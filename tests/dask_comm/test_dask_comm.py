@@ -52,7 +52,7 @@ async def test_arrays_are_read_straight_into_place(comm):
     async with comm_pair(comm) as (a, b):
         message = {"op": "data", "arrays": [to_serialize(array) for array in arrays]}
         nbytes, got = await asyncio.gather(a.write(message), b.read())
-        stats = b._connection.stats()
+        stats = b._pipe.stats()
     for sent, received in zip(arrays, got["arrays"], strict=True):
         assert np.array_equal(sent, received)
         assert received.flags.writeable
@@ -112,7 +112,7 @@ async def test_both_ends_write_before_they_read_and_may_then_change_their_arrays
         for end in ends:
             assert (await end.read())[0].all()
             assert [await end.read() for _ in range(100)] == list(range(100))
-            assert end._connection.stats().bytes_read == array.nbytes
+            assert end._pipe.counters()["bytes_read"] == array.nbytes
 
 
 async def test_reading_ahead_stops_at_its_bound_and_a_read_resumes_it(comm, monkeypatch):
@@ -128,7 +128,7 @@ async def test_reading_ahead_stops_at_its_bound_and_a_read_resumes_it(comm, monk
             await b.write(number)
             await a.read()
         assert not third.done()
-        assert b._connection.stats().bytes_read == 200_000
+        assert b._pipe.counters()["bytes_read"] == 200_000
         await b.read()
         await third
 
@@ -285,22 +285,22 @@ async def test_a_comm_that_is_collected_on_another_thread_is_closed(comm):
 async def test_what_is_not_frames_ends_the_comm(comm, messages):
     async with comm_pair(comm) as (a, b):
         for message in messages:
-            await a._connection.send(message)
+            await a._pipe.send(message)
         with pytest.raises(comm.CommClosedError, match="frame"):
             await b.read()
         assert b.closed()
 
 
 async def test_the_wire_format(comm):
+    from aiordma._pipe import bind, dial
     from aiordma.dask._config import configured
     from aiordma.dask._frames import send_frames
-    from aiordma.messages._connect import dial
-    from aiordma.messages._listen import bind
+    from aiordma.messages import Connection, Listener
 
     _, settings = configured()
     async with (
-        await bind("127.0.0.1", 0, None, 1, 10, settings) as listener,
-        await dial(listener.host, listener.port, None, None, settings) as a,
+        Listener(await bind("127.0.0.1", 0, None, 1, 10, settings)) as listener,
+        Connection(await dial(listener.host, listener.port, None, None, settings)) as a,
         listener.accept() as b,
     ):
         sending = asyncio.create_task(send_frames(a, [b"ab", bytes(16385), b"", b"c"]))
@@ -348,7 +348,7 @@ async def test_options_come_from_dasks_configuration(comm):
         listener = await comm.listen("rdma://127.0.0.1", lambda end: end.close())
         ours = await comm.connect(listener.contact_address)
         await ours.close()
-    assert ours._connection._keepalive_seconds == 120
+    assert ours._pipe._keepalive._seconds == 120
     with pytest.raises(aiordma.ConnectError, match="secret"):
         await connector.connect(listener.contact_address.removeprefix("rdma://"))
     listener.stop()
@@ -359,7 +359,7 @@ async def test_probes_leave_a_live_connection_alone(comm):
 
     with dask.config.set({"distributed.comm.timeouts.tcp": "20ms"}):
         async with comm_pair(comm) as (a, b):
-            await until(lambda: a._connection.stats().writes > 2)
+            await until(lambda: a._pipe.counters()["writes"] > 2)
             await a.write("still here")
             assert await b.read() == "still here"
 
@@ -371,6 +371,6 @@ async def test_a_dead_host_fails_a_read(comm, rdma_faults):
     options = {"timeouts.tcp": "20ms", "rdma.ack-timeout": 0.001}
     with dask.config.set({f"distributed.comm.{name}": value for name, value in options.items()}):
         async with comm_pair(comm) as (a, _):
-            rdma_faults.silence(a._connection._qp)
+            rdma_faults.silence(a)
             with pytest.raises(comm.CommClosedError, match="did not answer"):
                 await a.read()

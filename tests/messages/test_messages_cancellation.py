@@ -10,9 +10,10 @@ import trio.testing
 from by_hand import frame, raw_client
 from cancelling import at_every_await
 from helpers import ALL_ACCESS, turns, until
+from inside import pins_on
 
 from aiordma import ConnectionLostError, messages
-from aiordma.messages._wire import BEGIN, OFFER, PING, PONG, RELEASE, WHOLE, WINDOW, WITHDRAW
+from aiordma._pipe.wire import BEGIN, OFFER, PING, PONG, RELEASE, WHOLE, WINDOW, WITHDRAW
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("rdma_device")]
 
@@ -22,7 +23,7 @@ LARGE = random.Random(0).randbytes(3 * PIECE + 1)
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("aiordma.messages._connection.piece_bytes", lambda _: PIECE)
+    monkeypatch.setattr("aiordma._core.pins.LARGEST_PIECE", PIECE)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ async def test_a_send_goes_whole_or_not_at_all(pair, parts, copy_limit):
             await a.send(buffers)
             returned.append(True)
         finally:
-            assert len(a.device._regions) == 1  # the ring
+            assert pins_on(a.device) == 1  # the ring
             for buffer in buffers:
                 buffer[:] = bytes(len(buffer))
 
@@ -99,10 +100,10 @@ async def test_a_receive_that_is_always_cancelled_gets_on(pair, rdma_faults, int
         await b.next_size()
         buffer = bytearray(len(LARGE))
         for _ in range(4):  # one for each piece
-            await until(lambda: b._protocol._offers_in)
+            await until(lambda: b._pipe._protocol._offers_in)
             reads = b.stats().reads
             async with anyio.create_task_group() as receiving:
-                with rdma_faults.holding(b._qp):
+                with rdma_faults.holding(b):
                     receiving.start_soon(lambda: b.recv_into(buffer) if into else b.recv())
                     await until(lambda: b.stats().reads > reads)  # noqa: B023
                     receiving.cancel_scope.cancel()
@@ -144,7 +145,8 @@ async def test_memory_is_taken_back_from_a_peer_that_does_not_answer():
             tasks.start_soon(conn.send, bytearray(LARGE))
             await qp.recv()
             tasks.cancel_scope.cancel()
-        assert len(conn.device._regions) == 1
+        assert pins_on(conn.device) <= 1  # the QP's own buffers may have gone too
+        assert conn.stats().pinned_bytes == 192 << 10
         with pytest.raises(ConnectionLostError, match="cancel_grace"):
             await conn.recv()
 
@@ -167,7 +169,7 @@ async def test_bytes_need_not_be_taken_back():
         assert await qp.recv() == frame(PONG)  # the next message waits for the other offer
         await qp.send(frame(RELEASE))
         assert await qp.recv() == frame(WHOLE, b"next")
-        assert len(conn.device._regions) == 1
+        assert pins_on(conn.device) == 1
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "lost", "too large"])
@@ -201,7 +203,7 @@ async def test_the_other_calls(pair):
             lambda: a.write_many([(bytearray(8), remote)]),
         ):
             async for _ in at_every_await(call):
-                assert len(a.device._regions) == 1
+                assert pins_on(a.device) == 1
         assert await a.recv() == b"kept"
 
 
@@ -228,7 +230,7 @@ async def test_every_call_is_a_checkpoint_on_trio(pair, anyio_backend):
         for _ in range(2):
             with trio.testing.assert_checkpoints():
                 await a.send(b"x")
-        await until(lambda: len(b._protocol.inbox) == 2)
+        await until(lambda: len(b._pipe._protocol.inbox) == 2)
         for call in b.next_size, b.recv, lambda: b.recv_into(bytearray(1)), b.aclose, b.aclose:
             with trio.testing.assert_checkpoints():
                 await call()
@@ -242,6 +244,6 @@ async def test_asyncios_own_cancellation_twice_over(pair):
         while task.cancel():
             await asyncio.sleep(0)
         assert task.cancelled()
-        assert len(a.device._regions) == 1
+        assert pins_on(a.device) == 1
         await a.send(b"next")
         assert await b.recv() == b"next"

@@ -20,9 +20,9 @@ from aiordma import (
     messages,
     open_device,
 )
-from aiordma.messages._memory import LARGEST_PIECE
-from aiordma.messages._options import COPY_LIMIT
-from aiordma.messages._wire import SLOT_BYTES, WINDOW
+from aiordma._core.pins import LARGEST_PIECE
+from aiordma._pipe.options import COPY_LIMIT
+from aiordma._pipe.wire import SLOT_BYTES, WINDOW
 
 pytestmark = pytest.mark.anyio
 
@@ -105,8 +105,10 @@ async def test_a_registration_ends_with_its_transfer(pair):
     async with pair() as (a, b):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(a.send, noise(LARGE))
-            await until(lambda: b._protocol.inbox and len(b._protocol.inbox[0].parts) == 2)
-            offer = b._protocol.inbox[0].parts[1]
+            await until(
+                lambda: b._pipe._protocol.inbox and len(b._pipe._protocol.inbox[0].parts) == 2
+            )
+            offer = b._pipe._protocol.inbox[0].parts[1]
             await b.recv()
         with pytest.raises(CompletionError, match="REM_ACCESS_ERR"):
             await b.read(bytearray(len(offer)), offer)
@@ -116,7 +118,7 @@ async def test_recv_does_not_copy_a_large_message(pair):
     async with pair() as (a, b), anyio.create_task_group() as tasks:
         tasks.start_soon(a.send, noise(LARGE))
         await b.next_size()
-        message = b._protocol.inbox[0]
+        message = b._pipe._protocol.inbox[0]
         assert await b.recv() is message.store.getvalue()
 
 
@@ -154,7 +156,7 @@ async def test_a_slow_reader_slows_the_sender(pair):
     sent = [b"%d" % n for n in range(3 * WINDOW)]
     async with pair() as (a, b), anyio.create_task_group() as tasks:
         tasks.start_soon(send_all, a, sent)
-        await until(lambda: len(b._protocol.inbox) == WINDOW and a.stats().credit_waits)
+        await until(lambda: len(b._pipe._protocol.inbox) == WINDOW and a.stats().credit_waits)
         await turns(20)
         assert a.stats().messages_sent == WINDOW
         await b.send(b"the other way is open")
@@ -220,7 +222,7 @@ async def test_an_orderly_close_delivers_everything_first(pair):
         await send_all(a, sent)
         await a.aclose()
         assert a.closed
-        await until(lambda: b._error)
+        await until(lambda: b._pipe.error)
         assert [data async for data in b] == sent
         for call in (b.recv, b.next_size, lambda: b.send(b"x")):
             with pytest.raises(PeerClosedError):
@@ -235,7 +237,7 @@ async def test_closing_lets_a_send_under_way_finish(pair):
         tasks.start_soon(a.send, noise(LARGE))
         await b.next_size()
         tasks.start_soon(a.aclose)
-        await until(lambda: a._is_closing)
+        await until(lambda: a._pipe._is_closing)
         assert [data async for data in b] == [noise(LARGE)]
 
 
@@ -326,7 +328,7 @@ async def test_closing_a_region_waits_for_the_peer_to_read_it(pair, monkeypatch)
         region = await a.device.alloc(LARGE, access=Access.REMOTE_READ)
         region.view[:] = noise(LARGE)
         tasks.start_soon(a.send, region)
-        await until(lambda: b._protocol._offers_in)
+        await until(lambda: b._pipe._protocol._offers_in)
         tasks.start_soon(region.aclose)
         await until(lambda: region._unused or region.closed)
         assert await b.recv() == noise(LARGE)

@@ -10,8 +10,8 @@ from helpers import PYTHON, child, footprint, until
 
 import aiordma
 from aiordma import ConnectError, ConnectionLostError, RdmaError, RemoteRegion, messages
-from aiordma.messages import _wire as wire
-from aiordma.messages._handshake import greeting
+from aiordma._pipe import wire
+from aiordma._pipe.handshake import greeting
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("rdma_device")]
 
@@ -61,22 +61,22 @@ async def test_a_killed_or_stopped_peer_is_lost(signal, keepalive, text):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(expect_loss, conn.recv, text)
             tasks.start_soon(expect_loss, lambda: conn.send(bytes(100_000)), text)
-        assert conn.stats().pinned_bytes == conn._qp.stats().pinned_bytes
+        assert conn.stats().pinned_bytes == conn._pipe.link.qp.stats().pinned_bytes
 
 
 @pytest.mark.soft
 async def test_a_silent_link_is_lost_at_both_ends(pair, rdma_faults):
     async with pair(keepalive=0.3) as ends, anyio.create_task_group() as tasks:
-        rdma_faults.silence(ends[0]._qp)
+        rdma_faults.silence(ends[0])
         for end in ends:
             tasks.start_soon(expect_loss, end.recv, "lost")
 
 
 @pytest.mark.soft
 async def test_closing_on_a_silent_link_is_bounded(pair, rdma_faults, monkeypatch):
-    monkeypatch.setattr("aiordma.messages._connection.FLUSH_SECONDS", 0.01)
+    monkeypatch.setattr("aiordma._pipe.pipe.FLUSH_SECONDS", 0.01)
     async with pair(keepalive=None, ack_timeout=1000) as (a, b):
-        rdma_faults.silence(a._qp)
+        rdma_faults.silence(a)
         await a.send(b"never acknowledged")
         await a.aclose()
         b.abort()
@@ -87,8 +87,8 @@ async def test_a_cut_delivers_what_arrived_whole_and_no_more(pair, rdma_faults):
     async with pair() as (a, b), anyio.create_task_group() as tasks:
         await a.send(bytes(5000))
         tasks.start_soon(expect_loss, lambda: a.send(bytes(100_000)), "lost")
-        await until(lambda: len(b._protocol.inbox) == 2)
-        rdma_faults.cut(a._qp)
+        await until(lambda: len(b._pipe._protocol.inbox) == 2)
+        rdma_faults.cut(a)
         assert await b.recv() == bytes(5000)
         await expect_loss(b.recv, "lost")
 
@@ -109,10 +109,10 @@ async def test_a_removed_device_fails_every_waiter(rdma_device, rdma_faults):
 @pytest.mark.soft
 async def test_keepalive_outlasts_idleness_and_our_own_blocked_loop(pair):
     async with pair(keepalive=0.3, server={"keepalive": None}) as (a, b):
-        await until(lambda: a._protocol._awaits_pong)
+        await until(lambda: a._pipe._protocol._awaits_pong)
         time.sleep(0.35)
-        pings = a._protocol.frames_sent
-        await until(lambda: a._protocol.frames_sent >= pings + 2 or a._error)
+        pings = a._pipe._protocol.frames_sent
+        await until(lambda: a._pipe._protocol.frames_sent >= pings + 2 or a._pipe.error)
         await a.send(b"alive")
         assert await b.recv() == b"alive"
 
@@ -122,9 +122,9 @@ async def test_secrets(caplog):
         for secret, text in (b"barley", "secrets differ"), (None, "only one end has a secret"):
             with pytest.raises(ConnectError, match=text):
                 await messages.connect(listener.host, listener.port, secret=secret)
-            await until(lambda: not listener._openers)
+            await until(lambda: not listener._listener.acceptor._handshakes)
             assert text in caplog.text
-        assert not listener._ready
+        assert not listener._listener.acceptor._ready
         await assert_serves(listener, secret=b"sesame")
     async with listen() as listener:
         with pytest.raises(ConnectError, match="only one end has a secret"):
@@ -151,11 +151,11 @@ async def test_handshakes_run_side_by_side_and_are_bounded():
         async with knock(listener):
             with pytest.raises(ConnectError, match="backlog"):
                 await messages.connect(listener.host, listener.port)
-        await until(lambda: listener._count_waiting() == 1)
+        await until(lambda: listener._listener.waiting == 1)
         async with knock(listener) as qp:
             await qp.send(b"GET / HTTP/1.1\r\n")
             assert b"not a hello" in await qp.recv()
-        await until(lambda: listener._count_waiting() == 1)
+        await until(lambda: listener._listener.waiting == 1)
         await assert_serves(listener)
 
 
@@ -192,7 +192,7 @@ async def test_a_flood_without_credit_is_cut_off():
             for _ in range(wire.WINDOW + 1):
                 await qp.send(frame(wire.WHOLE, b"x"))
         await read_to_the_end(qp)
-        assert len(conn._protocol.inbox) == wire.WINDOW
+        assert len(conn._pipe._protocol.inbox) == wire.WINDOW
         await expect_loss(lambda: conn.send(b""), "no credit")
 
 

@@ -8,14 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiordma import RemoteRegion
-from aiordma.messages import _wire as wire
-from aiordma.messages._handshake import MAGIC, Handshake, Refused, check_greeting
-from aiordma.messages._keepalive import TICKS_PER_KEEPALIVE, Keepalive, Verdict
-from aiordma.messages._protocol import LongMessage, Protocol
+from aiordma._pipe import wire
+from aiordma._pipe.handshake import MAGIC, Handshake, Refused, check_greeting
+from aiordma._pipe.keepalive import TICKS_PER_KEEPALIVE, Keepalive, Verdict
+from aiordma._pipe.protocol import LongMessage, Protocol
 
 pytestmark = pytest.mark.soft
 
-TERMS = wire.Terms(wire.WINDOW, wire.SLOT_BYTES, 1 << 30)
+TERMS = wire.RecvLimits(wire.WINDOW, wire.SLOT_BYTES, 1 << 30)
 PAID = (wire.WHOLE, wire.BEGIN, wire.PART, wire.OFFER, wire.WITHDRAW)
 BOUNDS = {wire.CREDIT: 2, wire.RELEASE: wire.MAX_OFFERS, wire.PING: 1, wire.PONG: 1}
 
@@ -24,7 +24,7 @@ class End:
     """An application that sends numbered messages and takes them, one small step at a time."""
 
     def __init__(self, window):
-        terms = wire.Terms(window, wire.MIN_SLOT_BYTES, 100)
+        terms = wire.RecvLimits(window, wire.MIN_SLOT_BYTES, 100)
         self.wire, self.endings = deque(), []
         self.protocol = Protocol(
             terms,

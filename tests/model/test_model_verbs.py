@@ -68,7 +68,7 @@ def test_rules(case, name, gbps):
             {"transport": "infiniband", "grh_required": True},
             f"flags 1, errno {EINVAL}",
         ),
-        ("gids", {"neighbour_gids": 1}, "fe80::200:0:0:1 ::ffff:192.0.2.1 ::ffff:127.47.0.1"),
+        ("gids", {"neighbour_gids": 1}, "fe80::200:0:0:1 ::ffff:240.47.0.1 ::ffff:127.47.0.1"),
         ("gids", {"routable_gid": False}, "fe80::200:0:0:1"),
         ("probes", {}, "EBADF, fork 2, srq 65536, sge 30/30"),
         (

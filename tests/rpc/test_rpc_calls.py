@@ -235,7 +235,7 @@ async def test_a_bad_call_fails_alone(serve):
         with pytest.raises(ValueError, match="max_size of 8192"):
             await client.call("add", bytes(9000))
         assert await client.call("add", 1) == 11
-        await until(lambda: not client._calls)
+        await until(lambda: not client._caller.calls)
 
 
 async def test_a_timeout_and_a_cancellation_cancel_the_handler(serve):
@@ -245,7 +245,7 @@ async def test_a_timeout_and_a_cancellation_cancel_the_handler(serve):
             tasks.start_soon(client.call, "wait", "cancelled")
             await until(lambda: gate.entered)
             tasks.cancel_scope.cancel()
-        await until(lambda: gate.cancelled and not client._calls)
+        await until(lambda: gate.cancelled and not client._caller.calls)
         with pytest.raises(TimeoutError, match="wait"):
             await client.call("wait", "late", timeout=0.05)
         assert await client.call("add", 1) == 11  # the only place has come back
@@ -266,7 +266,7 @@ async def test_a_late_reply_reaches_nobody(serve):
             tasks.start_soon(client.call, "stubborn")
             await until(lambda: gate.entered)
             tasks.cancel_scope.cancel()
-        while client._calls:
+        while client._caller.calls:
             assert await client.call("echo", "mine") == "mine"
         assert gate.cancelled
 
@@ -286,7 +286,7 @@ async def test_a_lost_client_is_cleaned_up_after_its_handlers(serve, caplog):
         (connection,) = listener.connections
         client.on_close(lambda: events.append("client"))
         client.abort()
-        await until(lambda: not listener._connections)
+        await until(lambda: not listener._clients)
         connection.on_close(lambda: events.append("too late"))
         with pytest.raises(TypeError, match="plain function"):
             connection.on_close(gate.wait)
@@ -302,7 +302,9 @@ async def test_handlers_in_flight_are_bounded(serve, limit):
         async with calling(client, *[("wait", n) for n in range(8)]) as outcomes:
             arrived = 3 if limit == "max_calls" else 8
             await until(
-                lambda: len(gate.entered) >= 3 and listener.connections[0]._tasks >= arrived
+                lambda: (
+                    len(gate.entered) >= 3 and listener.connections[0]._dispatcher.tasks >= arrived
+                )
             )
             await turns(20)
             assert len(gate.entered) == 3
@@ -315,7 +317,7 @@ async def test_connections_are_bounded(serve):
         with pytest.raises(ConnectError, match="max_connections"):
             await rpc.connect(listener.host, listener.port)
         await client.aclose()
-        await until(lambda: not listener._connections)
+        await until(lambda: not listener._clients)
         async with rpc.connect(listener.host, listener.port) as second:
             assert await second.call("add", 1) == 11
 
@@ -354,19 +356,19 @@ async def test_a_slow_consumer_slows_its_stream_only(serve):
             assert await client.call("add", 1) == 11
             assert len(made) == STREAM_WINDOW
             assert [await anext(items) for _ in range(20)] == list(range(20))
-        await until(lambda: ended and not client._calls)
+        await until(lambda: ended and not client._caller.calls)
         with pytest.raises(ClosedError):
             await anext(items)
         async for _ in client.stream("endless"):
             break
-        await until(lambda: len(ended) == 2 and not client._calls)
+        await until(lambda: len(ended) == 2 and not client._caller.calls)
 
 
 async def test_waiting_streams_leave_room_for_calls(serve):
     async def read_and_call():
         async for number in client.stream("count", 2 * STREAM_WINDOW):
             if not number:
-                await until(lambda: len(client._streams) == 3 or finished)
+                await until(lambda: len(client._caller._streams) == 3 or finished)
                 assert await client.call("add", 1) == 11
         finished.append(True)
 
@@ -394,20 +396,20 @@ async def test_closing_a_stream_whose_request_waits(serve, behind):
             await anext(items)
 
     async with serve(gate.wait, numbers, max_calls=2) as (client, listener):
-        channel = listener.connections[0]._channel
-        channel._is_fetching = behind == "a large call"  # so that it takes nothing
-        blockers = [("wait", bytes(60_000))] if channel._is_fetching else [("wait",)] * 2
+        delivery = listener.connections[0]._pipe._protocol.on_arrival.__self__
+        delivery._is_reading = behind == "a large call"  # so that it takes nothing
+        blockers = [("wait", bytes(60_000))] if delivery._is_reading else [("wait",)] * 2
         async with calling(client, *blockers):
-            await until(lambda: len(client._calls) == len(blockers))
+            await until(lambda: len(client._caller.calls) == len(blockers))
             items = client.stream("numbers")
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(first_item)
-                await until(lambda: client._line or len(client._connection._sender.line) == 2)
+                await until(lambda: client._caller.line or len(client._pipe._sender.line) == 2)
                 await items.aclose()
-            channel._after_fetch()
+            delivery._after_reading()
             gate.opened.set()
         assert [number async for number in client.stream("numbers")] == [1]
-        await until(lambda: not client._calls)
+        await until(lambda: not client._caller.calls)
     assert began == [True]
 
 
@@ -423,7 +425,7 @@ async def test_a_stream_fails_after_its_items(serve):
 
     async with serve(brittle, stuck) as (client, _):
         async with client.stream("brittle") as items:
-            await until(lambda: not client._calls)
+            await until(lambda: not client._caller.calls)
             assert await anext(items) == 1
             with pytest.raises(rpc.RemoteError, match="KeyError"):
                 await anext(items)
@@ -431,7 +433,7 @@ async def test_a_stream_fails_after_its_items(serve):
             await anext(client.stream("brittle", returns=str))
         with pytest.raises(TimeoutError, match="no item"):
             await anext(client.stream("stuck", timeout=0.05))
-        await until(lambda: not client._calls)
+        await until(lambda: not client._caller.calls)
 
 
 async def test_a_graceful_stop_lets_running_calls_finish(serve):
@@ -469,7 +471,7 @@ async def test_a_handler_that_misses_its_cancellation_gets_another(serve, monkey
     async with serve(forgetful) as (client, listener), calling(client, ("forgetful",)):
         await until(lambda: gate.entered)
         client.abort()
-        await until(lambda: not listener._connections)
+        await until(lambda: not listener._clients)
     assert gate.cancelled == ["first", "second"]
 
 
@@ -499,7 +501,7 @@ async def test_an_eager_handler_drops_its_own_client(serve, caplog):
         assert await client.call("add", 1) == 11
         with pytest.raises(ConnectionLostError):
             await client.call("drop")
-        await until(lambda: not listener._connections)
+        await until(lambda: not listener._clients)
     assert gate.cancelled
     assert not caplog.records
 
@@ -593,7 +595,7 @@ async def test_a_stop_does_not_wait_for_ever_for_a_deaf_handler(serve, monkeypat
         await until(lambda: gate.entered)
         await listener.aclose(grace=0)
         gate.opened.set()
-        await until(lambda: not listener._connections)
+        await until(lambda: not listener._clients)
     assert type(outcomes[0]) is ConnectionLostError  # it ran, so it is not safe to repeat
     assert "ignore cancellation" in caplog.text
 

@@ -11,10 +11,11 @@ import trio.testing
 from by_hand import frame, raw_client, read_to_the_end
 from cancelling import at_every_await
 from helpers import PYTHON, child, footprint, read_line, turns, until
+from inside import pins_on
 
-from aiordma import Access, ConnectError, ConnectionLostError, RdmaError, rpc
-from aiordma.messages._listen import bind
-from aiordma.messages._wire import WHOLE, WINDOW
+from aiordma import Access, ConnectError, ConnectionLostError, RdmaError, messages, rpc
+from aiordma._pipe import bind
+from aiordma._pipe.wire import WHOLE, WINDOW
 from aiordma.rpc import _frames as frames
 from aiordma.rpc._frames import HEADER
 from aiordma.rpc._options import settings_of
@@ -70,11 +71,11 @@ async def test_calls_and_streams_at_every_await(serve, value):
     async with serve(echo, repeat, max_calls=1, client=patient) as (client, listener):
         for operation in call, stream:
             async for _ in at_every_await(operation):
-                assert len(client.device._regions) <= 2  # the ring, and a reply being read
+                assert pins_on(client.device) <= 2  # the ring, and a reply being read
                 assert await client.call("echo", "well") == "well"
-        await until(lambda: not listener.connections[0]._tasks)
-        assert not client._calls
-        assert len(client.device._regions) == len(listener.connections[0].device._regions) == 1
+        await until(lambda: not listener.connections[0]._dispatcher.tasks)
+        assert not client._caller.calls
+        assert pins_on(client.device) == pins_on(listener.connections[0].device) == 1
 
 
 async def test_cancelling_the_wait_for_an_item_loses_none(serve):
@@ -131,7 +132,7 @@ async def test_every_call_is_a_checkpoint_on_trio(serve, anyio_backend):
             await client.call("echo", 1)
         assert client.stats().messages_sent == 0
         items = await client.stream("repeat", 1, 2)
-        await until(lambda: not client._calls)
+        await until(lambda: not client._caller.calls)
         for call in items.__anext__, items.aclose, client.aclose, listener.aclose:
             with trio.testing.assert_checkpoints():
                 await call()
@@ -152,13 +153,13 @@ async def test_a_killed_or_stopped_server_is_lost(signal):
 @pytest.mark.soft
 async def test_a_silent_link_cancels_the_handler_and_fails_the_call(serve, rdma_faults):
     async def silence():
-        rdma_faults.silence(client._connection._qp)
+        rdma_faults.silence(client)
         await hang()
 
     async with serve(silence, keepalive=0.3, client={"keepalive": 0.3}) as (client, listener):
         with pytest.raises(ConnectionLostError):
             await client.call("silence")
-        await until(lambda: not listener._connections)
+        await until(lambda: not listener._clients)
 
 
 async def test_a_lying_client_loses_only_its_own_connection(serve):
@@ -175,7 +176,7 @@ async def test_a_lying_client_loses_only_its_own_connection(serve):
                 for lie in lies:
                     await qp.send(frame(WHOLE, lie))
                 await read_to_the_end(qp)
-            await until(lambda: len(listener._connections) == 1)
+            await until(lambda: len(listener._clients) == 1)
         assert await client.call("echo", 1) == 1
 
 
@@ -206,7 +207,7 @@ async def test_a_client_that_returns_no_credits_is_cut_off(serve):
         with suppress(RdmaError):
             for number in range(4 * WINDOW):
                 await qp.send(frame(WHOLE, HEADER.pack(frames.CANCEL, number)))
-        await until(lambda: len(listener._connections) == 1)
+        await until(lambda: len(listener._clients) == 1)
         assert await client.call("echo", 1) == 1
 
 
@@ -229,7 +230,7 @@ async def test_a_lying_server_is_lost(lie):
             await conn.send(lie)
 
     async with (
-        await bind("127.0.0.1", 0, None, 1, 10, settings_of({})) as door,
+        messages.Listener(await bind("127.0.0.1", 0, None, 1, 10, settings_of({}))) as door,
         anyio.create_task_group() as tasks,
     ):
         tasks.start_soon(pretend, door)
@@ -311,7 +312,7 @@ async def test_a_hundred_clients_under_cancellation_and_kills(serve, rdma_device
                 assert await read_line(process) == "busy"
                 assert int(await read_line(process)) > 1000
                 assert await process.wait() == 0
-        while len(listener._connections) > 1:
+        while len(listener._clients) > 1:
             await client.call("reverse", b"", 0)
         assert in_use() == before
     assert not [record for record in caplog.records if record.levelname == "ERROR"]

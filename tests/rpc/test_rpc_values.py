@@ -21,7 +21,7 @@ from hypothesis.extra import numpy as arrays
 from msgspec.msgpack import Ext, encode
 
 from aiordma import RemoteRegion, rpc
-from aiordma.messages._wire import Violation
+from aiordma._pipe.wire import Violation
 from aiordma.rpc import _codec
 from aiordma.rpc._codec import ARRAY, BUFFER, Malformed, Packer, Unpacker
 from aiordma.rpc._errors import Refusal

@@ -9,11 +9,12 @@ import anyio
 import pytest
 from bare_verbs import SEND, bare_pair
 from helpers import ALL_ACCESS, footprint, turns, until
+from inside import driver_cq, driver_qp, link_of, nic_of
 
 import aiordma
 from aiordma import Status
-from aiordma._core import cm
-from aiordma._core.region import Region
+from aiordma._cm import connection as cm
+from aiordma._core import Pin
 from aiordma._drivers.interface import CmEvent, CmEventType
 from aiordma._drivers.soft import cm as soft_cm
 from aiordma._drivers.soft import nic as soft_nic
@@ -92,17 +93,17 @@ async def test_a_qp_breaks_with_a_full_queue(rdma_faults, caplog):
 async def test_an_exception_in_mid_drain_spares_the_rest(
     rdma_device, rdma_faults, monkeypatch, caplog
 ):
-    def abort_and_raise(self):
-        abort(self)
+    def destroy_and_raise(self):
+        destroy(self)
         raise KeyError("in mid-drain")
 
-    abort = Region.abort
+    destroy = Pin.destroy
     async with connected_pair(recv_size=20_000) as (a, _):
         with rdma_faults.holding(a):
             posted = [a.post_send(bytes(size)) for size in (1, 20_000, 1)]
             await until(lambda: rdma_faults.held(a) == 3)
         with monkeypatch.context() as patch:
-            patch.setattr(Region, "abort", abort_and_raise)
+            patch.setattr(Pin, "destroy", destroy_and_raise)
             assert [(await pending).nbytes for pending in posted] == [1, 20_000, 1]
         assert "in mid-drain" in caplog.text
         await a.send(b"well")
@@ -140,13 +141,13 @@ async def test_a_cut_is_noticed_by_both_and_silence_by_a_sender(rdma_faults):
             await a.send(b"lost")
         a.abort()
         await turns(20)
-        assert b._cause is None
+        assert link_of(b).error is None
         with pytest.raises(aiordma.ConnectionLostError):
             await b.send(b"lost")
 
 
 async def test_a_removed_device_fails_all_and_is_let_go(rdma_device, rdma_faults):
-    nic = rdma_device._context
+    nic = nic_of(rdma_device)
     async with (
         connected_pair(device=rdma_device, recv_size=None) as (a, _),
         connected_pair() as (c, d),
@@ -189,7 +190,7 @@ async def test_low_locked_memory_gives_size_limit_and_cure(rdma_device, rdma_fau
     rdma_faults.limit_locked_memory("64k")
     with pytest.raises(aiordma.RdmaError, match=r"196608 bytes.*65536 bytes.*ulimit -l"):
         await rdma_device.create_qp()
-    assert rdma_device._context.locked.used == 0
+    assert nic_of(rdma_device).locked.used == 0
     async with connected_pair(send_depth=8, recv_depth=4, recv_size=512) as (a, b):
         with pytest.raises(aiordma.RdmaError, match=r"100000 bytes.*65536 bytes"):
             await a.send(bytes(100_000))
@@ -230,17 +231,20 @@ async def test_each_step_of_connect_and_accept_fails_in_turn(rdma_device, monkey
             except aiordma.RdmaError as error:
                 failures.add(str(error))
             await until(
-                lambda: not listener._handshakes and not listener._ids[0]._tcp_listener._strangers
+                lambda: (
+                    not listener._listener.acceptor._handshakes
+                    and not listener._listener._ids[0].raw._tcp_listener._strangers
+                )
             )
             await until(lambda: (footprint(), set(rdma_device._runtime.resources)) == before)
-            assert rdma_device._context.locked.used == 0
+            assert nic_of(rdma_device).locked.used == 0
             if countdown > 0:
                 break
     assert len(failures) >= 10
     assert any("lacks the resources" in failure for failure in failures)
 
 
-ENDINGS = [CmEventType(kind) for kind in cm._ENDINGS if kind != CmEventType.DEVICE_REMOVAL]
+ENDINGS = [CmEventType(kind) for kind in cm.ENDINGS if kind != CmEventType.DEVICE_REMOVAL]
 
 
 @pytest.mark.one_loop
@@ -253,11 +257,11 @@ async def test_each_cm_event_in_each_state(monkeypatch, state, caplog):
         object.__setattr__(self, name, value)
         if name == "state" and value is state and stray is not None and not injected:
             injected.append(self)
-            self.id._channel.events.appendleft(CmEvent(stray, self.id))
-            os.eventfd_write(self.id._channel.fd, 1)
+            self.id.raw._channel.events.appendleft(CmEvent(stray, self.id.raw))
+            os.eventfd_write(self.id.raw._channel.fd, 1)
 
     async with connected_pair() as (c, d), aiordma.listen("127.0.0.1", 0) as listener:
-        monkeypatch.setattr(cm.Connection, "__setattr__", enter, raising=False)
+        monkeypatch.setattr(cm.CmConnection, "__setattr__", enter, raising=False)
         for kind in [*CmEventType, 99]:
             if kind == CmEventType.DEVICE_REMOVAL or (state, kind) in cm._STEPS:
                 continue
@@ -271,12 +275,12 @@ async def test_each_cm_event_in_each_state(monkeypatch, state, caplog):
             except ConnectionError:
                 assert kind in ENDINGS
             assert injected
-            await until(lambda: not listener._handshakes)
-            while listener._ready:
+            await until(lambda: not listener._listener.acceptor._handshakes)
+            while listener._listener.acceptor._ready:
                 (await listener.accept()).abort()
             # A late event for the id that has just closed.
-            channel = injected[0].id._channel
-            channel.put(CmEvent(CmEventType.DISCONNECTED, injected[0].id))
+            channel = injected[0].id.raw._channel
+            channel.put(CmEvent(CmEventType.DISCONNECTED, injected[0].id.raw))
             await c.send(b"untouched")
             assert await d.recv() == b"untouched"
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
@@ -288,13 +292,13 @@ async def test_a_stale_completion_matches_no_new_work(rdma_device, rdma_faults):
             rdma_faults.hold(a)
             a.post_send(b"old")
             await until(lambda: rdma_faults.held(a))
-            ((_, stale),) = a._port._withheld
+            ((_, stale),) = driver_qp(a)._withheld
             a.abort()
         async with connected_pair(cq=cq) as (a, _):
             with rdma_faults.holding(a):
                 pending = a.post_send(b"new, with the same sequence number")
-                cq._port.add(stale)  # as Soft-RoCE leaves them
-                await until(lambda: not cq._port.entries)
+                driver_cq(cq).add(stale)  # as Soft-RoCE leaves them
+                await until(lambda: not driver_cq(cq).entries)
                 assert not pending.done()
             await pending
 
@@ -337,4 +341,4 @@ async def test_the_device_enforces_what_hardware_does(rdma_device):
         for _ in range(9):
             a.qp.post_recv(0, a.sges)
         a.qp.to_error()
-        assert (0, a.cq.handle) in rdma_device._context.events.events  # an overrun
+        assert (0, a.cq.handle) in nic_of(rdma_device).events.events  # an overrun

@@ -30,7 +30,7 @@ async def test_leaks_a_region(rdma_device):
 @pytest.mark.asyncio
 async def test_leaks_an_ack(rdma_device):
     async with rdma_device.create_cq() as cq:
-        cq._port.unacked += 1
+        cq._state.handle.target.unacked += 1
 
 @pytest.mark.asyncio(loop_scope="module")
 async def test_on_a_shared_loop(qp_pair):

@@ -9,9 +9,11 @@ from contextlib import suppress
 import pytest
 from bare_verbs import FETCH_ADD, RECV, SEND, WRITE, bare_pair
 from helpers import ALL_ACCESS, turns, until
+from inside import driver_cq, driver_qp, link_of
 
 import aiordma
 from aiordma import Status
+from aiordma._core import domain_of, state_of
 from aiordma.testing import Quirk, connected_pair
 
 pytestmark = [pytest.mark.anyio, pytest.mark.asyncio_only, pytest.mark.soft]
@@ -29,7 +31,9 @@ async def test_1_the_engine_rearms_after_an_empty_event(rdma_faults):
     async with connected_pair(busy_poll=0) as (a, b):
         with rdma_faults.holding(b):
             await a.send(b"first")
-        b.cq._drain()  # a posting task polls inline, and takes the entry ahead of its event
+        state_of(
+            b.cq
+        ).drain()  # a posting task polls inline, and takes the entry ahead of its event
         assert await b.recv() == b"first"
         before = b.cq.stats()
         await settle()
@@ -65,13 +69,13 @@ async def test_2_the_engine_polls_after_arming(rdma_faults, monkeypatch, quirk):
         with rdma_faults.holding(b):
             for word in (b"first", b"in the gap"):
                 await a.send(word)
-            arm = b.cq._port.arm
+            arm = driver_cq(b.cq).arm
 
             def arm_just_too_late():
                 rdma_faults.release(b, 1)
                 arm()
 
-            monkeypatch.setattr(b.cq._port, "arm", arm_just_too_late)
+            monkeypatch.setattr(driver_cq(b.cq), "arm", arm_just_too_late)
             rdma_faults.release(b, 1)
             assert [await b.recv(), await b.recv()] == [b"first", b"in the gap"]
         await settle()
@@ -117,8 +121,10 @@ async def test_3_the_engine_tells_a_failed_send_from_a_failed_receive(rdma_fault
         for pending in (a.post_send(b"x"), *receives):
             with pytest.raises(aiordma.CompletionError, match=r"a send failed \(REM_OP_ERR"):
                 await pending
-        assert not a._has_work()
-        assert a._port.qp_num in a._port._nic.qps  # flushed, not destroyed after a timeout
+        assert not link_of(a).has_work()
+        assert (
+            driver_qp(a).qp_num in driver_qp(a)._nic.qps
+        )  # flushed, not destroyed after a timeout
 
 
 @pytest.mark.parametrize("quirks", [(), (Quirk.JUNK_IN_FAILURES,)])
@@ -190,14 +196,14 @@ async def test_4_a_slot_is_not_free_until_a_completion_is_polled(rdma_device):
 
 async def test_5_the_engine_destroys_with_an_event_still_queued(rdma_device, rdma_faults, caplog):
     rdma_faults.set_quirks(Quirk.EVENT_AT_DESTROY)
-    queued = rdma_device._adapter.channel
+    queued = domain_of(rdma_device).adapter.channel
     async with rdma_device.create_cq() as cq:
         a, b = await connected_pair(cq=cq, busy_poll=0)
         await a.send(b"x")
         await settle()
         a.abort()
         b.abort()
-        assert list(queued.events) == [cq._port]
+        assert list(queued.events) == [driver_cq(cq)]
     assert cq.events_fetched == cq.events_acked > 0
     await settle()  # the fd is still readable, and there is nothing to fetch
     assert not caplog.records

@@ -8,6 +8,7 @@ from helpers import ALL_ACCESS, open_fds
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from inside import driver_qp, nic_of
 
 import aiordma
 from aiordma import Status
@@ -76,7 +77,7 @@ class TwoQPs(RuleBasedStateMachine):
         self.tasks.append(task)
 
     def is_alive(self, side):
-        return self.qps[side]._port.qp_num in self.device._context.qps
+        return driver_qp(self.qps[side]).qp_num in nic_of(self.device).qps
 
     @rule(
         side=SIDES, size=st.sampled_from([4, 3000, 8000]), kind=st.sampled_from([bytes, bytearray])
@@ -159,7 +160,7 @@ class TwoQPs(RuleBasedStateMachine):
             for side in (0, 1):
                 while not self.confirmed[side] <= set(self.received[1 - side]):
                     await asyncio.sleep(0)
-        nic, cqs = self.device._context, list(self.device._cqs)
+        nic, cqs = nic_of(self.device), [qp.cq for qp in self.qps]
         self.qps.abort()
         await asyncio.wait(self.tasks)
         assert self.region._uses == 0

@@ -7,6 +7,7 @@ import pytest
 from helpers import ALL_ACCESS, until
 from hypothesis import given
 from hypothesis import strategies as st
+from inside import driver_qp
 
 import aiordma
 from aiordma._drivers.soft import frames
@@ -83,7 +84,7 @@ async def test_a_stranger_is_dropped(listener, data):
 async def test_clients_that_fall_silent_or_vanish_in_mid_handshake(listener, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("aiordma._drivers.soft.tcp.GREETING_SECONDS", 0.05)
-        patch.setattr("aiordma._core.listen.HANDSHAKE_SECONDS", 0.05)
+        patch.setattr(listener._listener.acceptor, "_handshake_seconds", 0.05)
         for data in (HANDSHAKE[:9], HANDSHAKE):
             async with await anyio.connect_tcp("127.0.0.1", listener.port) as stream:
                 await stream.send(data)
@@ -91,7 +92,7 @@ async def test_clients_that_fall_silent_or_vanish_in_mid_handshake(listener, mon
     async with await anyio.connect_tcp("127.0.0.1", listener.port) as stream:
         await stream.send(HANDSHAKE)
         await stream.receive()
-    await until(lambda: not listener._handshakes)
+    await until(lambda: not listener._listener.acceptor._handshakes)
 
 
 async def test_a_server_that_never_answers(rdma_device):
@@ -147,9 +148,9 @@ async def test_a_peer_that_never_reads_costs_bounded_memory(listener):
             Frame(frames.READ, psn=psn, total=1 << 20, rkey=region.rkey, addr=region.addr).encode()
             for psn in range(40_000)
         ]
-        link = qp._port.responder.link
+        link = driver_qp(qp).responder.link
         await stream.send(b"".join(reads[:1000]))
-        await until(lambda: qp._port.responder._psn == 1000)
+        await until(lambda: driver_qp(qp).responder._psn == 1000)
         assert len(link._output) < 3 * frames.MAX_PAYLOAD
         with suppress(anyio.BrokenResourceError):
             await stream.send(b"".join(reads[1000:]))

@@ -10,8 +10,7 @@ from helpers import turns, until
 
 import aiordma
 from aiordma import streams
-from aiordma.messages._connect import dial
-from aiordma.messages._options import Settings
+from aiordma._pipe import MessageSettings, dial
 
 pytestmark = [pytest.mark.anyio, pytest.mark.asyncio_only, pytest.mark.usefixtures("rdma_device")]
 
@@ -159,7 +158,9 @@ async def test_a_writer_that_never_yields_learns_of_a_failure_that_its_reader_ha
 
     async with readers_and_writers() as ((_, writer), _):
         await turns(2)
-        asyncio.get_running_loop().call_soon(writer.transport._connection._lose, "it was cut")
+        asyncio.get_running_loop().call_soon(
+            writer.transport._pipe._ending.fail_as_lost, "it was cut"
+        )
         writer.write(bytes(10_000))
         await asyncio.sleep(0)
         with pytest.raises(ConnectionResetError):
@@ -318,7 +319,8 @@ async def test_the_wire_is_plain_chunks_and_an_empty_message():
     async with streams.start_server(shout, "localhost", 0) as server:
         with pytest.raises(aiordma.ConnectError, match="streams"):
             await aiordma.messages.connect("localhost", server.port)
-        async with await dial("localhost", server.port, None, 10, Settings({}, "streams")) as raw:
+        pipe = await dial("localhost", server.port, None, 10, MessageSettings({}, "streams"))
+        async with aiordma.messages.Connection(pipe) as raw:
             with pytest.raises(ValueError, match=str(MIB)):
                 await raw.send(bytes(MIB + 1))
             for message in (b"ab", b"c", b""):

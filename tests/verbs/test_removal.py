@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 from helpers import ALL_ACCESS, until
+from inside import nic_of
 
 import aiordma
 from aiordma.testing import connected_pair
@@ -87,7 +88,7 @@ async def test_an_interface_goes_down_and_comes_back(spare_nic):
         with pytest.raises(aiordma.RdmaError, match="no port of rxe9 is active"):
             await aiordma.open_device(spare_nic)
         await anyio.run_process(["ip", "link", "set", "spare", "up"])
-        await until(lambda: ADDRESS in [str(gid.ip) for gid in device._context.query_gids(1)])
+        await until(lambda: ADDRESS in [str(gid.ip) for gid in nic_of(device).query_gids(1)])
         async with by_hand(device) as (a, b):
             await a.send(b"back")
             assert await b.recv() == b"back"

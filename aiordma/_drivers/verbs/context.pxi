@@ -114,7 +114,9 @@ cdef class Context:
     cdef abi.ibv_port_attr port_attr(self, uint8_t port) except *:
         cdef abi.ibv_port_attr attr
         memset(&attr, 0, sizeof(attr))
-        check(ibv.query_port(self.context, port, &attr), "ibv_query_port")
+        with nogil:
+            result = ibv.query_port(self.context, port, &attr)
+        check(result, "ibv_query_port")
         return attr
 
     def query_port(self, uint8_t port):

@@ -19,9 +19,10 @@ cdef class CompChannel:
             raise failure(EBADF, "ibv_get_cq_event")
         # Never read() the fd: providers advance their arm sequence in this call.
         while ibv.get_cq_event(self.channel, &cq, &unused) == 0:
-            port = self.cqs.get(<size_t>cq)
-            if port is not None:
-                return port
+            ours = self.cqs.get(<size_t>cq)
+            if ours is not None:
+                (<Cq>ours).fetched += 1
+                return ours
             ibv.ack_cq_events(cq, 1)  # a borrowed channel may serve CQs that are not ours
         if errno != EAGAIN:
             raise failure(errno, "ibv_get_cq_event")
@@ -42,6 +43,7 @@ cdef class Cq(DriverCq):
     cdef abi.ibv_cq* cq
     cdef void** guard
     cdef CompChannel channel
+    cdef uint32_t fetched, acked
 
     cdef wrap(self, abi.ibv_cq* cq, CompChannel channel):
         self.cq = cq
@@ -69,7 +71,14 @@ cdef class Cq(DriverCq):
         return abs(self.cq.context.ops.req_notify_cq(self.cq, 0))
 
     def ack_event(self):
+        # This is the count that ibv_destroy_cq waits on. A borrowed CQ's owner also adds to it.
+        cdef uint32_t before = self.cq.comp_events_completed
         ibv.ack_cq_events(self.cq, 1)
+        self.acked += self.cq.comp_events_completed - before
+
+    @property
+    def unacked(self):
+        return <int>(self.fetched - self.acked)
 
     def destroy(self):
         cdef abi.ibv_cq* cq = self.unwrap()

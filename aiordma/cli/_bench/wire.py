@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import msgspec
 
 from aiordma import QP, RdmaError
-from aiordma._core.runtime import current_runtime
+from aiordma._runtime import current_runtime
 
 from .._kinds import Kind, kind_of
 from .._options import MAX_SECONDS

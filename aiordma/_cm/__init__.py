@@ -1,0 +1,18 @@
+"""rdma_cm: connecting, listening, and the addresses that people type."""
+
+from .connect import connect, late_error
+from .listen import ConnectRequest, Listener, listen
+from .listening import BACKLOG_IS_FULL, Answer, CmListener, bind, refusal
+
+__all__ = [
+    "BACKLOG_IS_FULL",
+    "Answer",
+    "CmListener",
+    "ConnectRequest",
+    "Listener",
+    "bind",
+    "connect",
+    "late_error",
+    "listen",
+    "refusal",
+]

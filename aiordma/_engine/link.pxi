@@ -1,0 +1,230 @@
+# What the layers above may do with a QP, beyond its public operations.
+#
+# A QP ends in this order: stop posting, move to the error state, poll for a bounded time, destroy
+# the QP, fail what remains, and only then release the buffers.
+
+cdef double FLUSH_SECONDS = 1.0
+
+
+@cython.final
+cdef class Link:
+    cdef readonly QueuePair qp
+    cdef list on_destroyed_callbacks
+    cdef readonly bint is_destroyed
+
+    # Sending and receiving, for a protocol that has no task of its own.
+
+    def push(self, bytes data not None):
+        """Send in turn, with nobody waiting. The caller bounds how many; `on_end` tells failure."""
+        cdef QueuePair qp = self.qp
+        if qp.error is not None or qp.is_closing:
+            return
+        cdef Work work = plan_send(qp, data, None)
+        work.pin_now()
+        qp.sends.submit(work)
+        qp.sends.ring_now_or_soon()
+
+    async def read(self, local, remote, on_filled):
+        """As `QP.read`, and call `on_filled()` if every byte came, even if it is then cancelled."""
+        cdef Work work = plan_transfer(self.qp, abi.IBV_WR_RDMA_READ, local, remote, None)
+        try:
+            await work
+        finally:
+            if work.is_done and not work.has_failed and work.next_piece == work.count:
+                on_filled()
+
+    def deliver_to(self, on_message, on_end):
+        """Call `on_message(bytes)` for each message, then `on_end(error)` once, from the loop."""
+        self.qp.on_message, self.qp.on_end = on_message, on_end
+        self.qp.need_delivery()
+
+    def can_use(self, RegionSlice part not None):
+        """Whether the slice is of a region on this QP's device."""
+        return part.memory().domain is self.qp.domain
+
+    def peer_can_read(self, RegionSlice part not None):
+        """Raises `ClosedError` if its region is closed."""
+        part.memory().check_open()
+        return part.memory().peer_can_read and self.can_use(part)
+
+    def wait_queue(self):
+        """A queue for tasks that wait for a message. The first may poll for it."""
+        return WaitQueue(self.qp.reactor, self.qp.receives.cq)
+
+    def poll(self):
+        """Dispatch the completions that are there now."""
+        self.qp.sends.cq.drain()
+        self.qp.receives.cq.drain()
+
+    # Its state.
+
+    @property
+    def is_connected(self):
+        return self.qp.is_connected
+
+    @is_connected.setter
+    def is_connected(self, bint value):
+        self.qp.is_connected = value
+
+    @property
+    def error(self):
+        return None if self.qp.error is None else self.qp.failure()
+
+    @property
+    def cancel_grace(self):
+        return self.qp.cancel_grace
+
+    @property
+    def control(self):
+        return self.qp.control
+
+    @property
+    def pins(self):
+        return self.qp.domain.pins
+
+    @property
+    def progress(self):
+        """Woken as a failed or closing QP's work ends, and when the QP is destroyed."""
+        return self.qp.progress
+
+    def has_work(self):
+        return self.qp.has_work()
+
+    def has_sent_all(self):
+        return self.qp.sends.is_idle()
+
+    def uses(self, Memory memory):
+        return any([(<Work>work).uses(memory) for work in self.unfinished()])
+
+    def counters(self):
+        cdef SendQueue queue = self.qp.sends
+        return {
+            "sends": queue.operations[<int>abi.IBV_WR_SEND],
+            "writes": queue.operations[<int>abi.IBV_WR_RDMA_WRITE],
+            "reads": queue.operations[<int>abi.IBV_WR_RDMA_READ],
+            "atomics": (
+                queue.operations[<int>abi.IBV_WR_ATOMIC_CMP_AND_SWP]
+                + queue.operations[<int>abi.IBV_WR_ATOMIC_FETCH_AND_ADD]
+            ),
+            "receives": self.qp.receives.arrived,
+            "bytes_sent": queue.nbytes[<int>abi.IBV_WR_SEND],
+            "bytes_written": queue.nbytes[<int>abi.IBV_WR_RDMA_WRITE],
+            "bytes_read": queue.nbytes[<int>abi.IBV_WR_RDMA_READ],
+            "bytes_received": self.qp.receives.nbytes,
+            "doorbells": queue.doorbells,
+            "slot_waits": queue.slot_waits,
+        }
+
+    cdef list unfinished(self):
+        receives = [work for work in self.qp.receives.works or () if work is not None]
+        return self.qp.sends.unfinished() + receives
+
+    # Failing.
+
+    def fail(self, error):
+        self.qp.fail(error, EXPLAINED)
+
+    def on_disconnected(self, error):
+        cdef QueuePair qp = self.qp
+        if qp.is_iwarp:  # a fault also ends the connection there, and explains more
+            qp.control.read_events()
+            self.poll()
+        qp.fail(error, DISCONNECTED)
+        if qp.is_iwarp and qp.has_work():  # it was flushed already, and will not be again
+            self.destroy_soon(error)
+
+    def stop_awaiting_cause(self):
+        self.qp.control.read_events()
+        self.qp.fail(completion_error("the QP", abi.IBV_WC_WR_FLUSH_ERR, 0), UNEXPLAINED)
+
+    def on_error_state(self, bint is_reached):
+        """The answer to `QpControl.move_to_error`."""
+        cdef QueuePair qp = self.qp
+        if qp.driver_qp is None:
+            return
+        if not is_reached:  # the device is gone, and flushes nothing
+            self.destroy_soon(qp.error)
+            return
+        qp.set_timer(FLUSH_SECONDS, self.stop_flushing)
+        # Some NICs make flush entries only while they are polled.
+        qp.sends.cq.need_turn()
+        qp.receives.cq.need_turn()
+        qp.note_progress()
+
+    def stop_flushing(self):
+        self.poll()  # the loop may merely have been busy
+        if self.qp.has_work():
+            self.destroy_soon(self.qp.error)
+
+    def abort(self, error):
+        """Destroy an open QP, but first take what has arrived: some NICs would delete that."""
+        self.qp.fail(error, EXPLAINED)
+        self.poll()
+        self.destroy(error)
+
+    # Closing.
+
+    def start_closing(self, bint fence=False):
+        """Take no more work. A `fence` is a last, empty read, which completes only when the peer
+        has all that was sent: on iWARP, a send's own completion does not show that."""
+        cdef QueuePair qp = self.qp
+        if qp.is_closing:
+            return
+        if fence and qp.error is None and qp.sends.built:
+            qp.sends.submit(plan_transfer(
+                qp, abi.IBV_WR_RDMA_READ, bytearray(), new_remote(0, 0, 0), None
+            ))
+            qp.sends.ring()
+        qp.failed_before_closing = qp.error is not None and qp.receives.taken == qp.receives.arrived
+        qp.is_closing = True
+        qp.receives.receivers.wake_all()
+        qp.receives.discard()
+        qp.need_delivery()
+
+    def shut_down(self, seconds):
+        """Await this to close in good order, giving what was sent `seconds` to arrive."""
+        return self.qp.control.shut_down(seconds)
+
+    def destroy_soon(self, error, then=None):
+        """Have the QP destroyed off the loop. After that its work fails, and `then` is called."""
+        cdef QueuePair qp = self.qp
+        if self.is_destroyed:
+            if then is not None:
+                then()
+            return
+        if then is not None:
+            self.on_destroyed_callbacks = [*(self.on_destroyed_callbacks or ()), then]
+        if qp.driver_qp is None:
+            return
+        qp.driver_qp = None
+        if qp.error is None or (qp.rank == UNEXPLAINED and type(error) is not ClosedError):
+            qp.fail(error, EXPLAINED)
+        qp.control.destroy([qp.pool, *[(<Work>work).memory() for work in self.unfinished()]])
+
+    def destroy(self, error):
+        """End all work at once. This blocks for one verb if the NIC can reach the user's memory."""
+        self.destroy_soon(error)
+        if not self.is_destroyed:
+            if self.pins.is_exposed or any([(<Work>w).exposes_memory for w in self.unfinished()]):
+                self.qp.control.finish_destroying()
+            self.on_destroyed()
+
+    def on_destroyed(self):
+        """The answer to `QpControl.destroy`."""
+        cdef QueuePair qp = self.qp
+        if self.is_destroyed:
+            return
+        self.is_destroyed = True
+        qp.sends.cq.detach(qp)
+        qp.receives.cq.detach(qp)
+        qp.sends.fail_posted()
+        while qp.receives.completed < qp.receives.posted:
+            qp.receives.fail_oldest()
+        qp.note_progress()
+        callbacks, self.on_destroyed_callbacks = self.on_destroyed_callbacks, None
+        for callback in callbacks or ():
+            callback()
+
+    def drop_pool(self):
+        """After `start_closing` and `destroy`, when nothing reads the ring any more."""
+        self.qp.pool = None

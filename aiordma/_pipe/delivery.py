@@ -1,0 +1,97 @@
+"""Handing each message to a protocol on top as it arrives, from the loop's own callback."""
+
+import typing
+
+from .._engine import WaitQueue
+from .._errors import RdmaError
+from .._loops import Loop
+from .ending import Ending
+from .protocol import LongMessage, Protocol
+from .receiver import Receiver
+from .wire import Violation
+
+
+class LongReader:
+    """A message of several frames. Its methods give False if it was withdrawn or cut off."""
+
+    def __init__(self, receiver: Receiver, message: LongMessage) -> None:
+        self.size = message.size
+        self._receiver, self._message = receiver, message
+
+    async def fill(self, view: memoryview) -> bool:
+        """Read its next bytes. Raises `RdmaError` if they cannot be pinned."""
+        return await self._receiver.fill(self._message, view)
+
+    async def skip(self) -> bool:
+        return await self._receiver.skip(self._message)
+
+
+class Consumer(typing.Protocol):
+    """The first two may raise `Violation`, which ends the pipe."""
+
+    def on_message(self, message: bytes) -> None: ...
+
+    async def on_long_message(self, reader: LongReader) -> None:
+        """It must read or skip all of it."""
+
+    def on_end(self) -> None:
+        """The pipe has ended, and all that had arrived whole has been delivered."""
+
+
+class Delivery:
+    def __init__(
+        self,
+        loop: Loop,
+        protocol: Protocol,
+        ending: Ending,
+        receiver: Receiver,
+        arrivals: WaitQueue,
+        consumer: Consumer,
+    ) -> None:
+        self._loop, self._protocol, self._ending = loop, protocol, ending
+        self._receiver, self._arrivals, self._consumer = receiver, arrivals, consumer
+        self._is_reading = self._has_ended = False
+
+    def deliver(self) -> None:
+        """Called whenever the inbox has changed, or the pipe has ended."""
+        protocol, inbox = self._protocol, self._protocol.inbox
+        if self._is_reading:
+            self._arrivals.wake_all()
+            if not (self._ending.is_closing and self._ending.error and not inbox):
+                return
+        try:
+            while inbox:
+                if type(inbox[0]) is not bytes:  # it needs a task, to wait for its parts
+                    self._is_reading = True
+                    protocol.consumer = None
+                    self._loop.spawn(self._read_long_message, self._after_reading)
+                    return
+                self._consumer.on_message(protocol.take_whole())
+            protocol.consumer = self._consumer.on_message
+        except Violation as violation:
+            self.fail(violation)
+        if self._ending.error is not None and not self._has_ended:
+            self._has_ended = True
+            self._consumer.on_end()
+
+    def fail(self, violation: Violation) -> None:
+        self._protocol.drop_inbox()
+        self._ending.on_protocol_end(violation)
+
+    async def _read_long_message(self) -> None:
+        inbox = self._protocol.inbox
+        try:
+            if inbox and isinstance(inbox[0], LongMessage):
+                await self._consumer.on_long_message(LongReader(self._receiver, inbox[0]))
+        except Violation as violation:
+            self.fail(violation)
+        except BaseException as error:  # no memory even for a header, or the loop is ending
+            self._protocol.drop_inbox()
+            self._ending.fail_as_lost(f"a message could not be received: {error!r}", at_once=True)
+            if not isinstance(error, RdmaError):
+                raise
+
+    def _after_reading(self) -> None:
+        self._is_reading = False
+        if self._loop.is_running():
+            self.deliver()

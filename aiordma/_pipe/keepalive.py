@@ -1,0 +1,65 @@
+"""Telling a quiet peer from a dead one."""
+
+import enum
+
+from .._engine import Link
+from .._loops import Loop
+from .ending import Ending
+from .protocol import Protocol
+
+TICKS_PER_KEEPALIVE = 6
+
+
+class Verdict(enum.Enum):
+    ALIVE = enum.auto()
+    ASK = enum.auto()
+    DEAD = enum.auto()
+
+
+class Keepalive:
+    """The rule, with no I/O. It counts ticks: however long our loop was blocked, that is one."""
+
+    def __init__(self, frames_heard: int) -> None:
+        self._frames_heard = frames_heard
+        self._silent_ticks = 0
+
+    def tick(self, frames_heard: int) -> Verdict:
+        if frames_heard != self._frames_heard:
+            self._frames_heard, self._silent_ticks = frames_heard, 0
+            return Verdict.ALIVE
+        self._silent_ticks += 1
+        # The silence began up to one tick before the first silent one.
+        return Verdict.DEAD if self._silent_ticks >= TICKS_PER_KEEPALIVE - 1 else Verdict.ASK
+
+
+class KeepaliveTimer:
+    """Pings the peer while it is silent, and fails the pipe if it stays so for `seconds`."""
+
+    def __init__(
+        self, loop: Loop, link: Link, protocol: Protocol, ending: Ending, seconds: float
+    ) -> None:
+        self._loop, self._link, self._protocol, self._ending = loop, link, protocol, ending
+        self._seconds = seconds
+        self._keepalive = Keepalive(link.counters()["receives"])
+        self._schedule()
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+    def _schedule(self) -> None:
+        self._timer = self._loop.call_later(self._seconds / TICKS_PER_KEEPALIVE, self._tick)
+
+    def _tick(self) -> None:
+        self._link.poll()  # an answer may have come while our loop was blocked
+        if self._protocol.send_closed:
+            return
+        verdict = self._keepalive.tick(self._link.counters()["receives"])
+        if verdict is Verdict.DEAD:
+            self._ending.fail_as_lost(
+                f"the peer has not answered within keepalive={self._seconds:g} seconds. "
+                "Its process is stopped, its loop is blocked, or its host or the link is down"
+            )
+            return
+        if verdict is Verdict.ASK:
+            self._protocol.send_ping()
+        self._schedule()

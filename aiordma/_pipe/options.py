@@ -1,0 +1,67 @@
+"""A connection's options, checked once."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._arguments import byte_count, time_limit
+from .._core import QPOptions, TransportOptions
+from .wire import RESERVED_SLOTS, SLOT_BYTES, WINDOW, RecvLimits
+
+KEEPALIVE_SECONDS = 60.0
+MAX_SIZE = 16 << 30
+COPY_LIMIT = 48 << 10  # up to here, benchmarks/threshold.py always finds copying faster
+
+
+class ConnectionOptions(TransportOptions, total=False):
+    """The keywords that `connect` and `listen` take for their connections.
+
+    Attributes:
+        keepalive: Seconds within which a silent peer is found lost (60). Its loop may be blocked
+            for two thirds of that. None turns it off.
+        max_size: The largest message that this end takes (16 GiB). The peer is told.
+        secret: A key that both ends must prove to have, before any message.
+        copy_limit: The largest buffer that is sent by copying. The peer reads larger ones in place.
+
+    The rest are as in `aiordma.QPOptions`.
+    """
+
+    keepalive: float | None
+    max_size: int | str
+    secret: bytes | str | None
+    copy_limit: int | str
+
+
+class MessageSettings:
+    """`service` names the protocol that the messages carry; both ends must give the same.
+
+    A peer whose `max_size` is below `least_size` cannot speak that protocol, and is refused.
+    """
+
+    def __init__(
+        self, options: Mapping[str, Any], service: str = "messages", least_size: int = 0
+    ) -> None:
+        known = ConnectionOptions.__annotations__
+        for name in options:
+            if name not in known:
+                raise TypeError(f"unknown option {name!r}; a connection's are {', '.join(known)}")
+        rest: Any = dict(options)
+        self.service = service
+        self.least_size = least_size
+        self.keepalive = time_limit("keepalive", rest.pop("keepalive", KEEPALIVE_SECONDS))
+        if self.keepalive == 0:
+            raise ValueError("keepalive must be more than 0 seconds; None turns it off")
+        max_size = byte_count("max_size", rest.pop("max_size", MAX_SIZE), least_size)
+        self.limits = RecvLimits(WINDOW, SLOT_BYTES, max_size)
+        self.secret = _checked_secret(rest.pop("secret", None))
+        self.copy_limit = byte_count("copy_limit", rest.pop("copy_limit", COPY_LIMIT))
+        self.qp: QPOptions = rest | {"recv_depth": WINDOW + RESERVED_SLOTS, "recv_size": SLOT_BYTES}
+
+
+def _checked_secret(secret: object) -> bytes | None:
+    if secret is None:
+        return None
+    if not isinstance(secret, bytes | str):
+        raise TypeError(f"secret must be bytes or a string, not {type(secret).__name__}")
+    if not secret:
+        raise ValueError("secret is empty; give a key, or None for no authentication")
+    return secret.encode() if isinstance(secret, str) else secret

@@ -1,0 +1,326 @@
+"""A connection after its handshake, as the protocols on top of messages use it."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from .._core import Device
+from .._drivers import Endpoint
+from .._engine import Link, Lock, RegionSlice, RemoteRegion, WaitQueue, byte_view
+from .._errors import ClosedError, PeerClosedError, RdmaError
+from .._runtime import Hooks, Ownership, current_runtime, ownership_of
+from .delivery import Consumer, Delivery
+from .ending import Ending
+from .keepalive import KeepaliveTimer
+from .options import MessageSettings
+from .protocol import LongMessage, Protocol
+from .receiver import Receiver
+from .sender import Sender
+from .wire import RESERVED_SLOTS, RecvLimits, Violation
+
+FLUSH_SECONDS = 10.0
+
+
+class MessagePipe:
+    """Messages both ways. `messages.Connection` documents sending, receiving and closing.
+
+    Attributes:
+        where: The peer, for a message to the user.
+        max_size: The largest message that the peer takes.
+    """
+
+    def __init__(self, link: Link, settings: MessageSettings, theirs: RecvLimits) -> None:
+        runtime = self.runtime = current_runtime()
+        self.link = link
+        self.device: Device = link.qp.device
+        self.peer: Endpoint = link.qp.peer
+        self.local: Endpoint = link.qp.local
+        self.where = f"{self.peer.host} port {self.peer.port}"
+        self.max_size = theirs.max_size
+        self.cancel_grace = link.cancel_grace
+        self.closed = False
+        self.ownership = runtime.resources[self] = Ownership(
+            Hooks(self._flush, _ignore, self.abort)
+        )
+        self.ownership.give_to_library()
+        self.ownership.wrap(ownership_of(link.qp))
+
+        self._check_loop = runtime.reactor.check
+        self._arrivals = link.wait_queue()
+        self._receiving = Lock(runtime.reactor)  # so that an arrival wakes one task, not all
+        self._protocol = protocol = Protocol(
+            settings.limits,
+            theirs,
+            emit=link.push,
+            on_audit=self._audit,
+            on_arrival=self._arrivals.wake_all,
+            on_room=lambda: self._sender.on_room(),
+            on_end=lambda violation: self._ending.on_protocol_end(violation),
+        )
+        self._ending = ending = Ending(runtime, link, protocol, self.where)
+        ending.on_end = self._on_end
+        self._sender = Sender(runtime.reactor, link, protocol, ending, settings.copy_limit)
+        self._receiver = Receiver(link, protocol, ending, self._arrivals)
+        self._flush_seconds = min(settings.keepalive or FLUSH_SECONDS, FLUSH_SECONDS)
+        self._keepalive = None
+        if settings.keepalive is not None:
+            self._keepalive = KeepaliveTimer(
+                runtime.loop, link, protocol, ending, settings.keepalive
+            )
+        self._is_closing = False
+        ending.start()
+
+    def __repr__(self) -> str:
+        return f"<Connection to {self.where}>"
+
+    @property
+    def error(self) -> RdmaError | None:
+        """Why it has ended, as a copy that may be raised; None if it has not."""
+        return None if self._ending.error is None else self._ending.failure()
+
+    @property
+    def connected(self) -> bool:
+        return self._ending.error is None
+
+    @property
+    def send_closed(self) -> bool:
+        """It has ended, or is about to."""
+        return self._protocol.send_closed
+
+    # Sending.
+
+    def try_send(self, data: Any) -> bool:
+        """Send a small `bytes` now, if it need not wait and overtakes nothing."""
+        return not self._is_closing and self._protocol.try_send(data)
+
+    def sending(self, data: Any) -> Awaitable[None] | None:
+        """`send` without a coroutine: None if the message has gone, else something to await."""
+        self._check_loop()
+        if self._is_closing:
+            raise ClosedError("the connection is closed")
+        if self._arrivals.pace() is None and self._protocol.try_send(data):
+            return None
+        return self._sender.send(data)
+
+    async def send(self, data: Any) -> None:
+        if (wait := self.sending(data)) is not None:
+            await wait
+
+    def send_in_turn(self, data: Any, on_sent: Callable[[], object]) -> Awaitable[None]:
+        """As `send`. `on_sent` is called as the last frame is queued, perhaps much earlier."""
+        return self._sender.send(data, on_sent)
+
+    def post(self, data: bytes, *, urgent: bool) -> None:
+        """Send a message that fits in a frame, with nobody waiting. The caller bounds `posted`.
+
+        An urgent one overtakes other senders, so a steady flow of those would starve them.
+        """
+        if not self._protocol.send_closed:
+            self._sender.post(data, urgent=urgent)
+
+    @property
+    def posted(self) -> int:
+        """Messages from `post` that have not gone yet."""
+        return self._sender.posted
+
+    async def wait_until_idle(self) -> bool:
+        """Give waiting messages `cancel_grace` to be queued. False if some are left."""
+        ending, sender = self._ending, self._sender
+        await ending.changes.until(
+            lambda: ending.error or sender.is_idle(), seconds=self.cancel_grace
+        )
+        return sender.is_idle()
+
+    def has_sent_all(self) -> bool:
+        """Whether the peer's NIC has every frame. On iWARP only an orderly close shows that."""
+        return self.link.has_sent_all() and not self.link.control.needs_fence
+
+    # Receiving.
+
+    async def recv(self) -> bytes:
+        inbox, arrivals = self._protocol.inbox, self._arrivals
+        if (wait := self._turn_to_receive()) is not None:
+            await wait
+        try:
+            wait = arrivals.pace() if inbox or self._ending.error else arrivals.wait()
+            if wait is not None:
+                await wait
+            while True:
+                if inbox and type(inbox[0]) is bytes:
+                    return self._protocol.take_whole()
+                message = await self._next()
+                if isinstance(message, LongMessage):
+                    data = await self._receiver.take(message)
+                    if data is not None:
+                        return data
+        finally:
+            self._receiving.release()
+
+    async def recv_into(self, buffer: Any) -> int:
+        region = None
+        if isinstance(buffer, RegionSlice):
+            if self.link.can_use(buffer):
+                region = buffer
+            buffer = buffer.view
+        with byte_view(buffer) as view:
+            if view.readonly:
+                raise ValueError("the buffer is read-only, so nothing can be received into it")
+            if (wait := self._turn_to_receive()) is not None:
+                await wait
+            try:
+                await self._pace()
+                while True:
+                    message = await self._next()
+                    size = message.size if isinstance(message, LongMessage) else len(message)
+                    if size > len(view):
+                        raise ValueError(
+                            f"the next message has {size} bytes and the buffer {len(view)}. "
+                            "Ask next_size() first, or use recv()."
+                        )
+                    if not isinstance(message, LongMessage):
+                        view[:size] = self._protocol.take_whole()
+                        return size
+                    if await self._receiver.take_into(message, view, region):
+                        return size
+            finally:
+                self._receiving.release()
+
+    async def next_size(self) -> int:
+        if (wait := self._turn_to_receive()) is not None:
+            await wait
+        try:
+            await self._pace()
+            message = await self._next()
+        finally:
+            self._receiving.release()
+        return message.size if isinstance(message, LongMessage) else len(message)
+
+    def deliver_to(self, consumer: Consumer) -> None:
+        """From now on it gets every message as it arrives, and `recv` must not be called."""
+        delivery = Delivery(
+            self.runtime.loop,
+            self._protocol,
+            self._ending,
+            self._receiver,
+            self._arrivals,
+            consumer,
+        )
+        self._protocol.on_arrival = delivery.deliver
+        delivery.deliver()
+
+    def wait_queue(self) -> WaitQueue:
+        """A queue for tasks that wait for a message. The first may poll for it."""
+        return self.link.wait_queue()
+
+    def _turn_to_receive(self) -> Awaitable[None] | None:
+        self._check_loop()
+        if self.closed:
+            raise ClosedError("the connection is closed")
+        return self._receiving.acquire()
+
+    async def _pace(self) -> None:
+        if (checkpoint := self._arrivals.pace()) is not None:
+            await checkpoint
+
+    async def _next(self) -> bytes | LongMessage:
+        """The head of the inbox."""
+        inbox = self._protocol.inbox
+        while not inbox:
+            if self._ending.error:
+                raise self._ending.failure()
+            await self._arrivals.wait()
+        return inbox[0]
+
+    # One-sided operations.
+
+    def read(self, local: Any, remote: RemoteRegion) -> Awaitable[None]:
+        return self._one_sided(self.link.qp.read(local, remote))
+
+    def write(self, local: Any, remote: RemoteRegion) -> Awaitable[None]:
+        return self._one_sided(self.link.qp.write(local, remote))
+
+    def read_many(self, pairs: Any) -> Awaitable[None]:
+        return self._one_sided(self.link.qp.read_many(pairs))
+
+    def write_many(self, pairs: Any) -> Awaitable[None]:
+        return self._one_sided(self.link.qp.write_many(pairs))
+
+    async def _one_sided(self, operation: Awaitable[None]) -> None:
+        try:
+            await operation
+        except PeerClosedError:  # which, from a QP, may be a crash
+            await self._ending.wait()
+            raise self._ending.failure() from None
+
+    def counters(self) -> dict[str, int]:
+        """The fields of `ConnectionStats`."""
+        protocol, qp = self._protocol, self.link.qp.stats()
+        offered = sum(offer.pinned_bytes for offer in self._sender.offers)
+        pinned = qp.pinned_bytes + offered + self._receiver.pinned_bytes
+        return {
+            "messages_sent": protocol.messages_sent,
+            "messages_received": protocol.messages_received,
+            "bytes_sent": protocol.bytes_sent,
+            "bytes_received": protocol.bytes_received,
+            "reads": qp.reads,
+            "writes": qp.writes,
+            "bytes_read": qp.bytes_read,
+            "bytes_written": qp.bytes_written,
+            "credit_waits": self._sender.credit_waits,
+            "slot_waits": qp.slot_waits,
+            "pinned_bytes": 0 if self.closed else pinned,
+        }
+
+    # Ending.
+
+    def fail(self, violation: Violation) -> None:
+        """The peer has broken the protocol on top. What else it sent is dropped."""
+        self._protocol.drop_inbox()
+        self._ending.on_protocol_end(violation)
+
+    async def aclose(self) -> None:
+        await self.ownership.aclose(self.runtime.workers)
+
+    def abort(self) -> None:
+        if self.closed or self.runtime.reactor.forked:
+            return
+        self.closed = self._is_closing = self._ending.is_closing = True
+        del self.runtime.resources[self]
+        self.ownership.close(self._destroy)
+
+    async def _flush(self, after_error: bool) -> None:
+        """After an error the peer gets no CLOSE, but still what was sent, which may explain it."""
+        self._is_closing = self._ending.is_closing = True
+        if not after_error:
+            await self.wait_until_idle()
+            self._protocol.send_close()
+        self._protocol.send_closed = True
+        await self.link.shut_down(self.cancel_grace if after_error else self._flush_seconds)
+        await self.ownership.flush_parts()
+
+    def _destroy(self) -> None:
+        error = ClosedError("the connection is closed")
+        has_unread = bool(self._protocol.inbox)
+        self._protocol.end()
+        self._protocol.drop_inbox()
+        self._ending.fail(error, at_once=True)
+        if has_unread:  # else those who were waiting get the first cause
+            self._ending.error = error
+        self._arrivals.wake_all()
+        self._protocol.on_arrival()
+
+    def _on_end(self) -> None:
+        if self._keepalive is not None:
+            self._keepalive.cancel()
+        self._sender.on_end()
+        self._arrivals.wake_all()
+        self._protocol.on_arrival()
+
+    def _audit(self) -> None:
+        """An honest peer answers only frames that it has got, so few can be waiting to go."""
+        unposted = self._protocol.frames_sent - self.link.counters()["sends"]
+        if unposted > self._protocol.theirs.window + RESERVED_SLOTS:
+            self._ending.on_protocol_end(Violation("asks for frames that it does not receive"))
+
+
+def _ignore(error: RdmaError) -> None:
+    """A pipe learns of its QP's failure from the link, after the messages that had arrived."""

@@ -1,0 +1,52 @@
+"""The frames of the message protocol. docs/protocol.md specifies them."""
+
+import struct
+from typing import NamedTuple
+
+# A frame is one RDMA send: its kind, the credits that it returns, and a body.
+HEADER_BYTES = 2
+
+# Each of these costs a credit.
+WHOLE = 1
+BEGIN = 2
+PART = 3
+OFFER = 4
+WITHDRAW = 5
+# These use the reserved slots; beside each, how many can be on their way at once.
+CREDIT = 6  # 2, since each returns half the window or more
+RELEASE = 7  # MAX_OFFERS
+PING = 8  # 1
+PONG = 9  # 1
+CLOSE = 10  # 1
+HELLO = 11  # 1
+PROOF = 12  # 1
+REFUSE = 13  # 1
+
+MAX_OFFERS = 4
+RESERVED_SLOTS = 16
+SIZE = struct.Struct("!Q")
+
+# The least that a peer may announce, and what we do.
+MIN_WINDOW = 4
+MIN_SLOT_BYTES = 256
+WINDOW = 48
+SLOT_BYTES = 2048
+
+
+class RecvLimits(NamedTuple):
+    """What one end is able to receive."""
+
+    window: int
+    slot_bytes: int
+    max_size: int
+
+
+class Violation(Exception):
+    """The peer broke the protocol. The text completes "the peer ...", and quotes nothing of its."""
+
+
+def too_large(size: int | str, max_size: int) -> ValueError:
+    return ValueError(
+        f"a message of {size} bytes is past the peer's max_size of {max_size}. "
+        "Raise that, or send less at a time."
+    )

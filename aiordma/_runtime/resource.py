@@ -1,0 +1,133 @@
+"""The life of everything that must be closed."""
+
+import functools
+from collections.abc import Callable, Coroutine, Generator
+from types import TracebackType
+from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar
+
+from .._errors import ClosedError, RdmaError
+from .ownership import Hooks, Ownership
+from .runtime import Runtime
+
+
+class Resource:
+    """Something to close, by leaving its `async with`, by `await aclose()` or by `abort()`."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._is_closed = False
+        self._ownership = Ownership(Hooks(self._flush, self._fail, self.abort))
+        runtime.resources[self] = self._ownership
+
+    @property
+    def closed(self) -> bool:
+        """Whether it has been closed on this side."""
+        return self._is_closed
+
+    async def aclose(self) -> None:
+        """Close in good order, within a bounded time. Repeatable; if cancelled, it aborts."""
+        if self._runtime.reactor.forked:
+            return
+        self._runtime.reactor.check()
+        await self._ownership.aclose(self._runtime.workers)
+        if self._runtime.loop.asyncio_loop is None:
+            await self._runtime.checkpoint()
+
+    def abort(self) -> None:
+        """Close at once, failing whatever is under way. Works after the loop has closed, too."""
+        runtime = self._runtime
+        if self._is_closed or runtime.reactor.forked:
+            return
+        if runtime.loop.is_running():
+            runtime.reactor.check()
+        self._is_closed = True
+        del runtime.resources[self]
+        self._ownership.close(self._destroy)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"a {type(self).__name__} cannot be copied or pickled")
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            await self.aclose()
+        elif isinstance(error, Exception) and not self._runtime.reactor.forked:
+            await self._ownership.aclose(self._runtime.workers, after_error=True)
+        else:  # once cancelled or interrupted, nobody wants to wait
+            self.abort()
+
+    def _check_open(self) -> None:
+        self._runtime.reactor.check()
+        if self._is_closed:
+            raise ClosedError(f"the {type(self).__name__} is closed")
+
+    # What a kind of resource defines.
+
+    async def _flush(self, after_error: bool) -> None:
+        """The bounded wait of an orderly close. `after_error`: an exception left its block."""
+        await self._ownership.flush_parts(after_error)
+
+    def _fail(self, error: RdmaError) -> None:
+        """What it depends on has failed. It becomes unusable, and stays open until it is closed."""
+
+    def _destroy(self) -> None:
+        """Free what it holds, besides its parts. Called once."""
+
+
+def ownership_of(resource: Resource) -> Ownership:
+    return resource._ownership
+
+
+R = TypeVar("R", bound=Resource, covariant=True)
+P = ParamSpec("P")
+
+
+class Opening(Coroutine[Any, Any, R], Generic[R]):
+    """A resource on its way: await it, enter it with `async with`, or run it as a task."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, R]) -> None:
+        self._coroutine = coroutine
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Generator[Any, None, R]:
+        return self._coroutine.__await__()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._coroutine, name)  # the loops look at cr_frame and its kin
+
+    async def __aenter__(self) -> R:
+        self._resource = await self._coroutine
+        return self._resource
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._resource.__aexit__(kind, error, traceback)
+
+
+def factory(function: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, Opening[R]]:
+    """Let an `async def` that makes a resource be used with `async with`, too."""
+
+    @functools.wraps(function)
+    def open_resource(*args: P.args, **kwargs: P.kwargs) -> Opening[R]:
+        return Opening(function(*args, **kwargs))
+
+    return open_resource

@@ -1,0 +1,24 @@
+"""Ways into the product's private objects, for tests that must see them."""
+
+from aiordma._core import control_of, domain_of, state_of
+
+
+def nic_of(device):
+    return domain_of(device).context
+
+
+def link_of(qp):
+    return control_of(qp).link
+
+
+def driver_qp(qp):
+    return control_of(qp).handle.target
+
+
+def driver_cq(cq):
+    return state_of(cq).handle.target
+
+
+def pins_on(device):
+    """How many registrations it has, each QP's own buffers among them."""
+    return len(domain_of(device).pins.live)
