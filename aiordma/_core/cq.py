@@ -67,13 +67,7 @@ class CqState(CompletionQueue):
         if self.handle.is_doomed:
             return
         self.fail(error)
-        driver_cq = self.handle.target
-        self.domain.adapter.cqs.pop(driver_cq.handle, None)
-        if driver_cq.unacked:  # rule 5: destroying it would hang for ever
-            raise RdmaError(
-                f"a CQ cannot be destroyed: {driver_cq.unacked} of its events are not "
-                "acknowledged. Please report this as a bug."
-            )
+        self.domain.adapter.cqs.pop(self.handle.target.handle, None)
         self.handle.destroy()
 
 

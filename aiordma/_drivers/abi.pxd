@@ -17,6 +17,7 @@ cdef extern from "abi.h" nogil:
         IBV_WR_RDMA_READ
         IBV_WR_ATOMIC_CMP_AND_SWP
         IBV_WR_ATOMIC_FETCH_AND_ADD
+        IBV_SEND_FENCE
         IBV_SEND_SIGNALED
         IBV_SEND_INLINE
         IBV_WC_SUCCESS

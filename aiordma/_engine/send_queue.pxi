@@ -30,6 +30,7 @@ cdef class SendQueue:
     cdef list works
     cdef uint64_t* staging_ends
     cdef uint64_t mask, retired, built
+    cdef uint64_t reads_end  # the sequence number after the last read's
 
     # Requests built since the last doorbell.
     cdef Request* chain
@@ -202,6 +203,11 @@ cdef class SendQueue:
         wr.num_sge = count if count else self.fill_empty_entry(request.sges)
         wr.opcode = work.opcode
         wr.send_flags = abi.IBV_SEND_INLINE if 0 < total <= self.max_inline and not is_opaque else 0
+        if work.opcode == abi.IBV_WR_RDMA_READ:
+            self.reads_end = self.built + 1
+        elif self.qp.is_iwarp and self.reads_end > self.retired:
+            # Else siw completes it before an earlier read, which we would then take as done.
+            wr.send_flags |= abi.IBV_SEND_FENCE
         if work.opcode >= abi.IBV_WR_ATOMIC_CMP_AND_SWP:
             wr.wr.atomic.remote_addr, wr.wr.atomic.rkey = first.remote_addr, first.rkey
             wr.wr.atomic.compare_add, wr.wr.atomic.swap = work.operand, work.swap

@@ -102,6 +102,28 @@ async def test_write_and_read(qp_pair, local, target):
         assert back == local.view[:size] == expected
 
 
+async def test_a_read_is_not_done_before_its_data_is_there(qp_pair):
+    """siw completes a later send first, unless that is fenced."""
+    a, b = qp_pair
+    data = noise(2 << 20)
+    async with (
+        b.device.register(bytearray(data), access=ALL_ACCESS) as source,
+        a.device.alloc(len(data), access=ALL_ACCESS) as sink,
+        anyio.create_task_group() as tasks,
+    ):
+
+        async def send_behind():
+            while not a.stats().reads:
+                await anyio.lowlevel.checkpoint()
+            await a.send(b"behind")
+
+        tasks.start_soon(send_behind)
+        await a.read(sink, source.remote)
+        assert sink.view[-64:] == data[-64:]
+        assert sink.view == data
+        assert await b.recv() == b"behind"
+
+
 async def test_scatter_and_gather_of_any_length(qp_pair, local, target):
     a, _ = qp_pair
     parts = [local[i * 100 : i * 100 + 10 + i] for i in range(11)]

@@ -52,14 +52,14 @@ async def test_arrays_are_read_straight_into_place(comm):
     async with comm_pair(comm) as (a, b):
         message = {"op": "data", "arrays": [to_serialize(array) for array in arrays]}
         nbytes, got = await asyncio.gather(a.write(message), b.read())
-        stats = b._pipe.stats()
+        stats = b._pipe.counters()
     for sent, received in zip(arrays, got["arrays"], strict=True):
         assert np.array_equal(sent, received)
         assert received.flags.writeable
         assert received.flags.aligned
     assert nbytes > sum(array.nbytes for array in arrays)
-    assert stats.bytes_read >= arrays[-1].nbytes + arrays[-2].nbytes
-    assert stats.messages_received == 4  # Dask's handshake, the small frames, and two large ones
+    assert stats["bytes_read"] >= arrays[-1].nbytes + arrays[-2].nbytes
+    assert stats["messages_received"] == 4  # Dask's handshake, the small frames, and two large ones
 
 
 class Matrix:

@@ -83,6 +83,8 @@ cdef class Cq(DriverCq):
     def destroy(self):
         cdef abi.ibv_cq* cq = self.unwrap()
         if cq != NULL and not is_gone(self.guard):
+            if self.unacked:  # rule 5: ibv_destroy_cq would wait for them for ever
+                raise OSError(EBUSY, f"{self.unacked} of its events are not acknowledged")
             with nogil:
                 result = ibv.destroy_cq(cq)
             check(result, "ibv_destroy_cq")
