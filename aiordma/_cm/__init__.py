@@ -1,7 +1,7 @@
 """rdma_cm: connecting, listening, and the addresses that people type."""
 
-from .connect import connect, late_error
-from .listen import ConnectRequest, Listener, listen
+from .connecting import connect, late_error
+from .listener import ConnectRequest, Listener, listen
 from .listening import BACKLOG_IS_FULL, Answer, CmListener, bind, refusal
 
 __all__ = [

@@ -6,10 +6,10 @@ from .cq import CQ, CqState, CQStats, state_of
 from .device import Device, domain_of, open_device, open_on
 from .diagnosis import explained
 from .domain import Domain
-from .inventory import DeviceInfo, list_devices, port_addresses
+from .inventory import DeviceInfo, describe_nic, list_devices, port_addresses
 from .options import QPOptions, QPSettings, TransportOptions
 from .pins import SMALLEST_PIECE, Pin, Pins
-from .qp import QP, Pool, QPStats, control_of
+from .qp import QP, Pool, QPStats, control_of, link_of
 from .qp_control import QpControl, shut_down
 from .qp_setup import create_qp
 from .region import Region
@@ -37,8 +37,10 @@ __all__ = [
     "TransportOptions",
     "control_of",
     "create_qp",
+    "describe_nic",
     "domain_of",
     "explained",
+    "link_of",
     "list_devices",
     "open_device",
     "open_on",

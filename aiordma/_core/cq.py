@@ -105,7 +105,7 @@ class CQ(Resource):
         return f"<CQ of {self.size} entries on {self.device.name}>"
 
     async def _flush(self, after_error: bool) -> None:
-        await shut_down([link for link in self._state.reservations if link.qp is not None])
+        await shut_down([link for link in self._state.reservations if link.has_qp])
 
     def _fail(self, error: RdmaError) -> None:
         self._state.destroy(error)
@@ -116,7 +116,7 @@ class CQ(Resource):
 
 
 def state_of(cq: CQ) -> CqState:
-    return cq._state
+    return cq._state  # noqa: SLF001 (a plain name would be public)
 
 
 async def create_cq(device: "Device", domain: Domain, size: int) -> CQ:

@@ -147,7 +147,7 @@ class Device(Resource):
 
 
 def domain_of(device: Device) -> Domain:
-    return device._domain
+    return device._domain  # noqa: SLF001 (a plain name would be public)
 
 
 async def open_on(

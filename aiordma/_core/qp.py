@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from .._drivers import Endpoint, Route
-from .._engine import QueuePair
+from .._engine import Link, QueuePair
 from .._errors import ClosedError, ConnectError, RdmaError, UnsupportedError
 from .._runtime import Lane, Resource, ownership_of
 from .address import QPAddress, choose_gid, is_ipv4
@@ -96,9 +96,9 @@ class QP(QueuePair, Resource):
         self.mtu: int | None = None
         self._control = control
         self._link = control.link
+        self._link.ownership, self._link.pinned_bytes = self._ownership, len(pool.view)
         self._settings = settings
         self._port_number = control.port.number
-        self._pinned_bytes = len(pool.view)
         self._is_connecting = False
         for needed in device, send_cq, recv_cq:
             self._ownership.depend_on(ownership_of(needed))
@@ -206,7 +206,7 @@ class QP(QueuePair, Resource):
 
     def stats(self) -> QPStats:
         """The counters, which are always on. Those of events and arms are in `qp.cq.stats()`."""
-        return QPStats(**self._link.counters(), pinned_bytes=self._pinned_bytes)
+        return QPStats(**self._link.counters(), pinned_bytes=self._link.pinned_bytes)
 
     def __repr__(self) -> str:
         peer = f" to {self.peer.host} port {self.peer.port}" if self.peer else ""
@@ -228,4 +228,8 @@ class QP(QueuePair, Resource):
 
 
 def control_of(qp: QP) -> QpControl:
-    return qp._control
+    return qp._control  # noqa: SLF001 (a plain name would be public)
+
+
+def link_of(qp: QP) -> Link:
+    return control_of(qp).link

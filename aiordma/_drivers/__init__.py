@@ -36,8 +36,7 @@ from .interface import (
     best_first,
 )
 from .verbs import driver as verbs_driver
-from .verbs import host_has_rdma
-from .verbs.host import may_exceed_locked_memory_limit
+from .verbs import host_has_rdma, locked_memory_limit, may_exceed_locked_memory_limit
 
 __all__ = [
     "MAX_ACCEPT_DATA",
@@ -71,6 +70,7 @@ __all__ = [
     "best_first",
     "host_has_rdma",
     "is_soft",
+    "locked_memory_limit",
     "may_exceed_locked_memory_limit",
     "select_driver",
     "soft_driver",

@@ -20,6 +20,7 @@ from .engine import (
     byte_view,
     flattened,
     plain_view,
+    qp_of,
 )
 from .engine import _unpickle_remote_region as unpickle_remote_region
 
@@ -43,5 +44,6 @@ __all__ = [
     "byte_view",
     "flattened",
     "plain_view",
+    "qp_of",
     "unpickle_remote_region",
 ]

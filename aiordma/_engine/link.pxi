@@ -1,4 +1,4 @@
-# What the layers above may do with a QP, beyond its public operations.
+# A QP as the layers above see it. `_pipe` is given a Link and never the QP itself.
 #
 # A QP ends in this order: stop posting, move to the error state, poll for a bounded time, destroy
 # the QP, fail what remains, and only then release the buffers.
@@ -8,9 +8,10 @@ cdef double FLUSH_SECONDS = 1.0
 
 @cython.final
 cdef class Link:
-    cdef readonly QueuePair qp
+    cdef QueuePair qp
     cdef list on_destroyed_callbacks
     cdef readonly bint is_destroyed
+    cdef public object ownership, pinned_bytes  # the QP's, which sets them
 
     # Sending and receiving, for a protocol that has no task of its own.
 
@@ -24,7 +25,19 @@ cdef class Link:
         qp.sends.submit(work)
         qp.sends.ring_now_or_soon()
 
-    async def read(self, local, remote, on_filled):
+    def read(self, local, remote):
+        return self.qp.read(local, remote)
+
+    def write(self, local, remote):
+        return self.qp.write(local, remote)
+
+    def read_many(self, pairs):
+        return self.qp.read_many(pairs)
+
+    def write_many(self, pairs):
+        return self.qp.write_many(pairs)
+
+    async def read_and_report(self, local, remote, on_filled):
         """As `QP.read`, and call `on_filled()` if every byte came, even if it is then cancelled."""
         cdef Work work = plan_transfer(self.qp, abi.IBV_WR_RDMA_READ, local, remote, None)
         try:
@@ -57,6 +70,32 @@ cdef class Link:
         self.qp.receives.cq.drain()
 
     # Its state.
+
+    @property
+    def has_qp(self):
+        """False while the QP is being created. Until then, nothing else may be used."""
+        return self.qp is not None
+
+    @property
+    def device(self):
+        return self.qp.device
+
+    @property
+    def peer(self):
+        return self.qp.peer
+
+    @property
+    def local(self):
+        return self.qp.local
+
+    @property
+    def private_data(self):
+        return self.qp.private_data
+
+    @property
+    def needs_fence(self):
+        """Whether a send can complete before the peer has it, as on iWARP."""
+        return self.qp.control.needs_fence
 
     @property
     def is_connected(self):
@@ -228,3 +267,8 @@ cdef class Link:
     def drop_pool(self):
         """After `start_closing` and `destroy`, when nothing reads the ring any more."""
         self.qp.pool = None
+
+
+def qp_of(Link link not None):
+    """The public `QP`, for the layers that deal in those."""
+    return link.qp

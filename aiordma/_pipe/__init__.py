@@ -1,22 +1,50 @@
-"""The message protocol on a QP. `messages`, `rpc`, `streams` and `dask` are built on it."""
+"""The message protocol on a QP. `messages`, `rpc`, `streams` and `dask` are built on it.
 
+The handshake and the frames are exported for `aiordma ping`, which speaks them on a bare QP.
+"""
+
+from .._cm import late_error
 from .connect import dial
 from .delivery import LongReader
+from .handshake import MAGIC, Handshake, Refused, check_greeting, greeting
 from .listen import PipeListener, bind
 from .options import ConnectionOptions, MessageSettings
 from .pipe import MessagePipe
 from .receiver import new_store
-from .wire import Violation, too_large
+from .wire import (
+    CLOSE,
+    MIN_WINDOW,
+    PING,
+    PONG,
+    RESERVED_SLOTS,
+    SLOT_BYTES,
+    RecvLimits,
+    Violation,
+    too_large,
+)
 
 __all__ = [
+    "CLOSE",
+    "MAGIC",
+    "MIN_WINDOW",
+    "PING",
+    "PONG",
+    "RESERVED_SLOTS",
+    "SLOT_BYTES",
     "ConnectionOptions",
+    "Handshake",
     "LongReader",
     "MessagePipe",
     "MessageSettings",
     "PipeListener",
+    "RecvLimits",
+    "Refused",
     "Violation",
     "bind",
+    "check_greeting",
     "dial",
+    "greeting",
+    "late_error",
     "new_store",
     "too_large",
 ]

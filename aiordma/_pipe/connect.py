@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from .._arguments import time_limit
 from .._cm import connect as connect_qp
 from .._cm import late_error
-from .._core import Device
+from .._core import Device, link_of
 from .._errors import ConnectError
 from .._runtime import current_runtime
 from .handshake import Refused, check_greeting, greeting
@@ -36,10 +36,11 @@ async def dial(
                     connect_timeout=None,
                     **settings.qp,
                 )
-                undo.callback(qp.abort)
-                check_greeting(qp.private_data, settings.service)
+                link = link_of(qp)
+                undo.callback(link.ownership.abort)
+                check_greeting(link.private_data, settings.service)
                 pending = PendingConnection(
-                    qp, settings, lambda _: changes.wake_all(), is_client=True
+                    link, settings, lambda _: changes.wake_all(), is_client=True
                 )
                 await changes.until(lambda: pending.pipe or pending.failure)
             if pending.pipe is None:

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from .._arguments import Port, duration
 from .._cm import BACKLOG_IS_FULL, Answer, CmListener, refusal
 from .._cm import bind as bind_for_qps
-from .._core import QP, Device, QPSettings
+from .._core import Device, QPSettings, link_of
 from .._drivers import Endpoint
+from .._engine import Link
 from .._runtime import Acceptor, Resource, current_runtime, ownership_of
 from .handshake import Refused, check_greeting, greeting
 from .options import MessageSettings
@@ -46,7 +47,7 @@ class PipeListener(Resource):
         self._qps, self.host, self.port = qps, qps.host, qps.port
         self._ownership.wrap(ownership_of(qps))
         qps.acceptor.on_end = self.acceptor.fail
-        qps.acceptor.serve(self._begin_handshake)
+        qps.acceptor.serve(lambda qp: self._begin_handshake(link_of(qp)))
 
     def screen(self, peer: Endpoint, private_data: bytes) -> Answer:
         try:
@@ -60,8 +61,8 @@ class PipeListener(Resource):
             return BACKLOG_IS_FULL
         return Answer(True, greeting(self._settings.service))
 
-    def _begin_handshake(self, qp: QP) -> None:
-        pending = PendingConnection(qp, self._settings, self._on_change, is_client=False)
+    def _begin_handshake(self, link: Link) -> None:
+        pending = PendingConnection(link, self._settings, self._on_change, is_client=False)
         self.acceptor.begin(pending, lambda: self._log_rejection(pending))
 
     def _on_change(self, pending: PendingConnection) -> None:
@@ -75,7 +76,6 @@ class PipeListener(Resource):
             self.acceptor.reject(pending)
 
     def _log_rejection(self, pending: PendingConnection) -> None:
-        assert pending.peer is not None
         reason = pending.failure or f"no handshake in {self._handshake_timeout:g} seconds"
         logger.warning("%r turned %s away: %s", self, pending.peer.host, reason)
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from .._core import QP, control_of
+from .._engine import Link
 from .._errors import RdmaError
-from .._runtime import ownership_of
 from .handshake import Handshake, Refused
 from .options import MessageSettings
 from .pipe import MessagePipe
@@ -15,17 +14,17 @@ class PendingConnection:
 
     def __init__(
         self,
-        qp: QP,
+        link: Link,
         settings: MessageSettings,
         on_change: "Callable[[PendingConnection], object]",
         *,
         is_client: bool,
     ) -> None:
-        self.peer = qp.peer
+        self.peer = link.peer
         self.pipe: MessagePipe | None = None
         self.failure: str | None = None
         self.has_ended = False
-        self._link = link = control_of(qp).link
+        self._link = link
         self._settings = settings
         self._on_change = on_change
         self._handshake = Handshake(
@@ -35,11 +34,11 @@ class PendingConnection:
             is_client=is_client,
             least_size=settings.least_size,
         )
-        ownership_of(qp).give_to_library()
+        link.ownership.give_to_library()
         link.deliver_to(self._on_frame, self._on_end)
 
     def abort(self) -> None:
-        self._link.qp.abort()
+        self._link.ownership.abort()
 
     def _on_frame(self, frame: bytes) -> None:
         if self.failure is not None:

@@ -6,11 +6,11 @@ from .protocol cimport Protocol
 @cython.final
 cdef class MessagePipe:
     cdef object __weakref__
-    cdef public object runtime, link, device, peer, local, where, max_size, cancel_grace, ownership
+    cdef public object runtime, device, peer, local, where, max_size, cancel_grace, ownership
     cdef public bint closed, _is_closing
     cdef public Protocol _protocol
     cdef public object _check_loop, _arrivals, _receiving, _ending, _sender, _receiver
-    cdef public object _keepalive, _flush_seconds
+    cdef public object _link, _keepalive, _flush_seconds
 
     cpdef bint try_send(self, data) except -1
     cpdef sending(self, data)

@@ -7,7 +7,7 @@ from .._core import Device
 from .._drivers import Endpoint
 from .._engine import Link, Lock, RegionSlice, RemoteRegion, WaitQueue, byte_view
 from .._errors import ClosedError, PeerClosedError, RdmaError
-from .._runtime import Hooks, Ownership, current_runtime, ownership_of
+from .._runtime import Hooks, Ownership, current_runtime
 from .delivery import Consumer, Delivery
 from .ending import Ending
 from .keepalive import KeepaliveTimer
@@ -30,10 +30,10 @@ class MessagePipe:
 
     def __init__(self, link: Link, settings: MessageSettings, theirs: RecvLimits) -> None:
         runtime = self.runtime = current_runtime()
-        self.link = link
-        self.device: Device = link.qp.device
-        self.peer: Endpoint = link.qp.peer
-        self.local: Endpoint = link.qp.local
+        self._link = link
+        self.device: Device = link.device
+        self.peer: Endpoint = link.peer
+        self.local: Endpoint = link.local
         self.where = f"{self.peer.host} port {self.peer.port}"
         self.max_size = theirs.max_size
         self.cancel_grace = link.cancel_grace
@@ -42,7 +42,7 @@ class MessagePipe:
             Hooks(self._flush, _ignore, self.abort)
         )
         self.ownership.give_to_library()
-        self.ownership.wrap(ownership_of(link.qp))
+        self.ownership.wrap(link.ownership)
 
         self._check_loop = runtime.reactor.check
         self._arrivals = link.wait_queue()
@@ -132,7 +132,7 @@ class MessagePipe:
 
     def has_sent_all(self) -> bool:
         """Whether the peer's NIC has every frame. On iWARP only an orderly close shows that."""
-        return self.link.has_sent_all() and not self.link.control.needs_fence
+        return self._link.has_sent_all() and not self._link.needs_fence
 
     # Receiving.
 
@@ -158,7 +158,7 @@ class MessagePipe:
     async def recv_into(self, buffer: Any) -> int:
         region = None
         if isinstance(buffer, RegionSlice):
-            if self.link.can_use(buffer):
+            if self._link.can_use(buffer):
                 region = buffer
             buffer = buffer.view
         with byte_view(buffer) as view:
@@ -209,7 +209,7 @@ class MessagePipe:
 
     def wait_queue(self) -> WaitQueue:
         """A queue for tasks that wait for a message. The first may poll for it."""
-        return self.link.wait_queue()
+        return self._link.wait_queue()
 
     def _turn_to_receive(self) -> Awaitable[None] | None:
         self._check_loop()
@@ -233,16 +233,16 @@ class MessagePipe:
     # One-sided operations.
 
     def read(self, local: Any, remote: RemoteRegion) -> Awaitable[None]:
-        return self._one_sided(self.link.qp.read(local, remote))
+        return self._one_sided(self._link.read(local, remote))
 
     def write(self, local: Any, remote: RemoteRegion) -> Awaitable[None]:
-        return self._one_sided(self.link.qp.write(local, remote))
+        return self._one_sided(self._link.write(local, remote))
 
     def read_many(self, pairs: Any) -> Awaitable[None]:
-        return self._one_sided(self.link.qp.read_many(pairs))
+        return self._one_sided(self._link.read_many(pairs))
 
     def write_many(self, pairs: Any) -> Awaitable[None]:
-        return self._one_sided(self.link.qp.write_many(pairs))
+        return self._one_sided(self._link.write_many(pairs))
 
     async def _one_sided(self, operation: Awaitable[None]) -> None:
         try:
@@ -253,20 +253,20 @@ class MessagePipe:
 
     def counters(self) -> dict[str, int]:
         """The fields of `ConnectionStats`."""
-        protocol, qp = self._protocol, self.link.qp.stats()
+        protocol, qp = self._protocol, self._link.counters()
         offered = sum(offer.pinned_bytes for offer in self._sender.offers)
-        pinned = qp.pinned_bytes + offered + self._receiver.pinned_bytes
+        pinned = self._link.pinned_bytes + offered + self._receiver.pinned_bytes
         return {
             "messages_sent": protocol.messages_sent,
             "messages_received": protocol.messages_received,
             "bytes_sent": protocol.bytes_sent,
             "bytes_received": protocol.bytes_received,
-            "reads": qp.reads,
-            "writes": qp.writes,
-            "bytes_read": qp.bytes_read,
-            "bytes_written": qp.bytes_written,
+            "reads": qp["reads"],
+            "writes": qp["writes"],
+            "bytes_read": qp["bytes_read"],
+            "bytes_written": qp["bytes_written"],
             "credit_waits": self._sender.credit_waits,
-            "slot_waits": qp.slot_waits,
+            "slot_waits": qp["slot_waits"],
             "pinned_bytes": 0 if self.closed else pinned,
         }
 
@@ -294,7 +294,7 @@ class MessagePipe:
             await self.wait_until_idle()
             self._protocol.send_close()
         self._protocol.send_closed = True
-        await self.link.shut_down(self.cancel_grace if after_error else self._flush_seconds)
+        await self._link.shut_down(self.cancel_grace if after_error else self._flush_seconds)
         await self.ownership.flush_parts()
 
     def _destroy(self) -> None:
@@ -317,7 +317,7 @@ class MessagePipe:
 
     def _audit(self) -> None:
         """An honest peer answers only frames that it has got, so few can be waiting to go."""
-        unposted = self._protocol.frames_sent - self.link.counters()["sends"]
+        unposted = self._protocol.frames_sent - self._link.counters()["sends"]
         if unposted > self._protocol.theirs.window + RESERVED_SLOTS:
             self._ending.on_protocol_end(Violation("asks for frames that it does not receive"))
 

@@ -121,7 +121,9 @@ class Receiver:
         filled: list[int] = []
         message.is_being_read = True
         try:
-            await self._link.read(local, part[: len(local)], lambda: filled.append(len(local)))
+            await self._link.read_and_report(
+                local, part[: len(local)], lambda: filled.append(len(local))
+            )
         except RdmaError:
             if self._link.error is None and not self._ending.is_closing:
                 raise  # the caller's region is closed, or its buffer cannot be pinned

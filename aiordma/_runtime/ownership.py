@@ -105,7 +105,7 @@ class Ownership:
 
 def _caller() -> tuple[str, int]:
     """The file and line of the nearest code that is not ours."""
-    frame: FrameType = sys._getframe(1)
+    frame: FrameType = sys._getframe(1)  # noqa: SLF001 (documented, despite its name)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("aiordma."):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno

@@ -82,7 +82,7 @@ class Resource:
 
 
 def ownership_of(resource: Resource) -> Ownership:
-    return resource._ownership
+    return resource._ownership  # noqa: SLF001 (a plain name would be public)
 
 
 R = TypeVar("R", bound=Resource, covariant=True)

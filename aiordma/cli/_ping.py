@@ -18,15 +18,19 @@ import msgspec
 
 import aiordma
 from aiordma import QP, ConnectError, PeerClosedError, RdmaError
-from aiordma._pipe.handshake import MAGIC, Handshake, Refused, check_greeting, greeting
-from aiordma._pipe.wire import (
+from aiordma._pipe import (
     CLOSE,
+    MAGIC,
     MIN_WINDOW,
     PING,
     PONG,
     RESERVED_SLOTS,
     SLOT_BYTES,
+    Handshake,
     RecvLimits,
+    Refused,
+    check_greeting,
+    greeting,
 )
 
 from ._options import Seconds, device_option, json_option, without_port
@@ -34,7 +38,7 @@ from ._output import print_json
 
 SERVICES = ("messages", "rpc", "streams", "dask")
 # Whatever the server sends is dropped unread, so no size is too large.
-_TERMS = RecvLimits(window=MIN_WINDOW, slot_bytes=SLOT_BYTES, max_size=(1 << 63) - 1)
+_LIMITS = RecvLimits(window=MIN_WINDOW, slot_bytes=SLOT_BYTES, max_size=(1 << 63) - 1)
 _MAX_SECRET_BYTES = 1 << 16
 
 
@@ -164,8 +168,8 @@ class _Pinger:
                 device=self._device,
                 private_data=greeting(attempt),
                 connect_timeout=self._timeout,
-                recv_depth=_TERMS.window + RESERVED_SLOTS,
-                recv_size=_TERMS.slot_bytes,
+                recv_depth=_LIMITS.window + RESERVED_SLOTS,
+                recv_size=_LIMITS.slot_bytes,
             )
         except ConnectError as error:
             named = re.search(rb"speaks aiordma\.(\w{1,16});", error.private_data)
@@ -180,7 +184,7 @@ class _Pinger:
         if not qp.private_data.startswith(MAGIC):
             raise Refused("it accepts RDMA connections, but is not a messages or RPC listener")
         check_greeting(qp.private_data, service)
-        handshake = Handshake(qp.post_send, _TERMS, self._secret, is_client=True)
+        handshake = Handshake(qp.post_send, _LIMITS, self._secret, is_client=True)
         while handshake.receive(await qp.recv()) is None:
             pass
 

@@ -8,8 +8,7 @@ from weakref import WeakKeyDictionary
 
 from .._arguments import whole_number
 from .._core import CQ, CqState, Domain
-from .._drivers import DriverCq
-from .._drivers.verbs import binding
+from .._drivers import DriverCq, verbs
 from .._engine import Link
 from .._errors import RdmaError
 from .._runtime import Handle, Lane, Runtime, ownership_of
@@ -35,7 +34,7 @@ class BorrowedCqState(CqState):
 
     def __init__(self, domain: BorrowedDomain, loan: Loan) -> None:
         adapter = domain.adapter
-        driver_cq = binding.borrow_cq(loan.lender, loan.guard, adapter.channel)
+        driver_cq = verbs.borrow_cq(loan.lender, loan.guard, adapter.channel)
         handle = Handle[DriverCq](
             domain.runtime.workers, Lane.INLINE, "a CQ", adapter.channel_handle
         )

@@ -6,8 +6,7 @@ from contextlib import ExitStack
 from typing import Any, NoReturn
 
 from .._core import Adapter, Device, Domain, explained
-from .._drivers import CompChannel, Context, Pd, verbs_driver
-from .._drivers.verbs import binding
+from .._drivers import CompChannel, Context, Pd, verbs, verbs_driver
 from .._errors import RdmaError
 from .._runtime import Handle, Lane, Runtime, ownership_of
 from ._loans import Loan
@@ -79,18 +78,18 @@ def domain_of_pd(runtime: Runtime, pd: Loan, port: int | None = None) -> Borrowe
     domain: BorrowedDomain | None = runtime.shared.get(pd.guard)
     if domain is not None:
         return domain
-    loan = pd.related(binding.pd_fields(pd.pointer)["context"], "Context")
+    loan = pd.related(verbs.pd_fields(pd.pointer)["context"], "Context")
     with explained("borrowing a protection domain"):
-        context = binding.borrow_context(loan.lender, loan.guard)
+        context = verbs.borrow_context(loan.lender, loan.guard)
         port = port or _first_active_port(context)
         adapter = _adapter(runtime, context, context.create_channel())
-    borrowed = binding.borrow_pd(pd.lender, pd.guard)
+    borrowed = verbs.borrow_pd(pd.lender, pd.guard)
     return BorrowedDomain(adapter, borrowed, port, context=loan, registry=runtime.shared, key=pd)
 
 
 def domain_of_cq(runtime: Runtime, cq: Loan) -> BorrowedDomain:
     """Add an adoption to it or release it, or it leaks."""
-    fields = binding.cq_fields(cq.pointer)
+    fields = verbs.cq_fields(cq.pointer)
     loan = cq.related(fields["context"], "Context")
     if not fields["channel"]:
         raise ValueError(
@@ -101,9 +100,9 @@ def domain_of_cq(runtime: Runtime, cq: Loan) -> BorrowedDomain:
     with _channels_lock, explained("borrowing a completion channel"):
         domain = _by_channel.get(channel.guard)
         if domain is None:
-            context = binding.borrow_context(loan.lender, loan.guard)
+            context = verbs.borrow_context(loan.lender, loan.guard)
             port = _first_active_port(context)
-            borrowed = binding.borrow_channel(channel.lender, channel.guard)
+            borrowed = verbs.borrow_channel(channel.lender, channel.guard)
             adapter = _adapter(runtime, context, borrowed)
             domain = BorrowedDomain(
                 adapter, _NoPd(), port, context=loan, registry=_by_channel, key=channel

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
-from .._drivers.verbs import binding
+from .._drivers import verbs
 from .._errors import RdmaError
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -21,10 +21,10 @@ _BASE_SIZE = object.__basicsize__ + 3 * _WORD
 # For each kind: which of its own fields is the C pointer, what reads the C struct, and the
 # attribute that both must agree on.
 _KINDS: dict[str, tuple[int, Callable[[int], dict[str, int]], str | None]] = {
-    "QP": (0, binding.qp_fields, "qp_num"),
-    "CQ": (0, binding.cq_fields, "cqe"),
-    "CQEX": (0, binding.cq_fields, None),  # it has none; its context is checked instead
-    "MR": (2, binding.mr_fields, "lkey"),
+    "QP": (0, verbs.qp_fields, "qp_num"),
+    "CQ": (0, verbs.cq_fields, "cqe"),
+    "CQEX": (0, verbs.cq_fields, None),  # it has none; its context is checked instead
+    "MR": (2, verbs.mr_fields, "lkey"),
 }
 _LARGEST_STRUCT_READ = 64
 
@@ -95,7 +95,7 @@ def is_readable(addr: int, nbytes: int) -> bool:
     """Has the kernel try, since it answers EFAULT where we would crash."""
     source, sink = os.pipe()
     try:
-        return os.write(sink, binding.borrow_memory(None, addr, nbytes)) == nbytes
+        return os.write(sink, verbs.borrow_memory(None, addr, nbytes)) == nbytes
     except OSError:
         return False
     finally:

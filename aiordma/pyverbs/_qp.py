@@ -7,9 +7,8 @@ from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
 from .._core import QP, Pool, QpControl, QPSettings, explained
-from .._drivers import Capacity, DriverQp
-from .._drivers.verbs import binding
-from .._engine import Link
+from .._drivers import Capacity, DriverQp, verbs
+from .._engine import Link, qp_of
 from .._errors import ClosedError
 from .._runtime import Handle, Lane, Runtime
 from ._cq import AdoptedCQ, BorrowedCqState, borrow_cq
@@ -31,7 +30,7 @@ class _BorrowedControl(QpControl):
     """We may not destroy the QP, yet the NIC must hold none of our buffers after the adoption."""
 
     domain: BorrowedDomain
-    driver_qp: binding.BorrowedQp
+    driver_qp: verbs.BorrowedQp
     cqs: list[BorrowedCqState]
     tripwire: Tripwire | None = None
 
@@ -39,7 +38,7 @@ class _BorrowedControl(QpControl):
         with explained("querying the QP"):
             now = self.driver_qp.query()
         if now["state"] >= _State.READY_TO_SEND:
-            self.link.is_connected, self.link.qp.mtu = True, now["mtu"]
+            self.link.is_connected, qp_of(self.link).mtu = True, now["mtu"]
         return self.link.is_connected
 
     def disconnect(self) -> bool:
@@ -102,14 +101,14 @@ def _no_receive_queue() -> ValueError:
 
 
 def adopt_qp(runtime: Runtime, loan: Loan, options: dict[str, Any]) -> AdoptedQP:
-    fields = binding.qp_fields(loan.pointer)
+    fields = verbs.qp_fields(loan.pointer)
     if fields["qp_type"] != _RELIABLE_CONNECTED:
         raise ValueError(
             "only a reliable-connected (RC) QP can be adopted. "
             "Adopt this one's CQ instead, and go on posting through pyverbs"
         )
     with explained("querying the QP"):
-        driver_qp = binding.BorrowedQp(loan.lender, loan.guard)
+        driver_qp = verbs.BorrowedQp(loan.lender, loan.guard)
         now = driver_qp.query()
     if now["state"] not in list(_State):
         raise ValueError(

@@ -3,8 +3,7 @@
 import sys
 
 from .._core import Region
-from .._drivers import Access
-from .._drivers.verbs import binding
+from .._drivers import Access, verbs
 from .._runtime import Runtime
 from ._device import BorrowedDomain, domain_of_pd
 from ._loans import Loan, is_readable
@@ -19,7 +18,7 @@ class _AdoptedRegion(Region):
 
 
 def adopt_mr(runtime: Runtime, loan: Loan) -> Region:
-    fields = binding.mr_fields(loan.pointer)
+    fields = verbs.mr_fields(loan.pointer)
     addr, nbytes = fields["addr"], fields["length"]
     if not 0 < nbytes <= sys.maxsize:
         raise ValueError("an empty or implicit MR cannot be adopted. Adopt one that has a length")
@@ -33,7 +32,7 @@ def adopt_mr(runtime: Runtime, loan: Loan) -> Region:
         nbytes=nbytes,
         keys=(fields["lkey"], fields["rkey"]),
         access=Access.LOCAL_WRITE,  # nothing records the real flags; the NIC enforces them
-        source=binding.borrow_memory(loan.lender, addr, nbytes) if has_view else None,
+        source=verbs.borrow_memory(loan.lender, addr, nbytes) if has_view else None,
         owner=loan.lender,
         pin=None,
         guard=loan.guard,

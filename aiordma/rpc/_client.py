@@ -6,10 +6,9 @@ from contextlib import ExitStack
 from typing import Any, Unpack
 
 from .._arguments import time_limit
-from .._cm import late_error
 from .._core import Device
 from .._errors import ClosedError, ConnectError
-from .._pipe import ConnectionOptions, dial
+from .._pipe import ConnectionOptions, dial, late_error
 from .._runtime import Resource, current_runtime, factory
 from ._caller import Caller, MakesCalls
 from ._codec import UNTYPED, Unpacker, unpacker_for

@@ -8,10 +8,9 @@ from ipaddress import IPv4Address, IPv6Address
 from typing import Any
 
 from .._arguments import Port, time_limit
-from .._cm import late_error
 from .._core import Device
 from .._errors import ConnectError, RdmaError
-from .._pipe import MessagePipe, MessageSettings, PipeListener, bind, dial
+from .._pipe import MessagePipe, MessageSettings, PipeListener, bind, dial, late_error
 from .._runtime import current_runtime
 from ._errors import setup_errors
 

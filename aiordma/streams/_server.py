@@ -165,7 +165,7 @@ class Server(Resource, asyncio.AbstractServer):  # type: ignore[misc]
             self._loop.call_exception_handler({"message": message, "exception": error})
         else:
             self._transports[transport] = secure or transport
-            transport._context.run(transport.start)
+            transport.start_in_own_context()
 
     def _fail_listener(self, listener: PipeListener, error: RdmaError) -> None:
         if listener.closed:

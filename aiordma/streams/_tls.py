@@ -71,7 +71,7 @@ class Tls:
             ssl_handshake_timeout=self.handshake_timeout,  # type: ignore[arg-type]
             ssl_shutdown_timeout=self.shutdown_timeout,
         )
-        return layer, layer._app_transport
+        return layer, layer._app_transport  # noqa: SLF001 (as `loop.start_tls` gets it)
 
 
 def _timeouts(

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
         def _maybe_resume_protocol(self) -> None: ...
 else:
     # It keeps the write buffer's limits, and `loop.sendfile` works on no other kind of transport.
-    _FlowControl = asyncio.transports._FlowControlMixin
+    _FlowControl = asyncio.transports._FlowControlMixin  # noqa: SLF001
 
 
 class _SendingTask(asyncio.Task[None]):
@@ -48,7 +48,8 @@ class _SendingTask(asyncio.Task[None]):
 
 class Transport(_FlowControl):
     # How asyncio's loop learns that `sendfile` and `start_tls` may be used.
-    _sendfile_compatible = asyncio.constants._SendfileMode.FALLBACK
+    # `loop.sendfile` refuses a transport that lacks this.
+    _sendfile_compatible = asyncio.constants._SendfileMode.FALLBACK  # noqa: SLF001
     _start_tls_compatible = True
 
     def __init__(
@@ -80,6 +81,9 @@ class Transport(_FlowControl):
         else:
             self._inflow.start()
 
+    def start_in_own_context(self) -> None:
+        self._context.run(self.start)
+
     def __repr__(self) -> str:
         return f"<Transport to {self._pipe.where}>"
 
@@ -97,7 +101,7 @@ class Transport(_FlowControl):
         return (
             get_ident() != self._thread
             and self._loop.is_running()
-            and asyncio._get_running_loop() is not self._loop
+            and asyncio._get_running_loop() is not self._loop  # noqa: SLF001 (in its `__all__`)
         )
 
     # Reading.

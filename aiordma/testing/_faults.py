@@ -12,6 +12,7 @@ from .._drivers.soft.cq import SoftCq
 from .._drivers.soft.nic import SoftContext
 from .._drivers.soft.qp import SoftQp
 from .._drivers.soft.quirks import Quirk
+from .._engine import qp_of
 from .._errors import Status
 from .._pipe import MessagePipe
 
@@ -19,7 +20,7 @@ from .._pipe import MessagePipe
 def _qp_under(connection: object) -> QP:
     inner = getattr(connection, "transport", connection)
     if isinstance(pipe := getattr(inner, "_pipe", None), MessagePipe):  # what each layer calls it
-        inner = pipe.link.qp
+        inner = qp_of(pipe._link)  # noqa: SLF001 (hidden from the layers on a pipe)
     if not isinstance(inner, QP):
         raise TypeError(f"expected a QP or one of aiordma's connections, not {connection!r}")
     return inner

@@ -61,7 +61,7 @@ async def test_a_killed_or_stopped_peer_is_lost(signal, keepalive, text):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(expect_loss, conn.recv, text)
             tasks.start_soon(expect_loss, lambda: conn.send(bytes(100_000)), text)
-        assert conn.stats().pinned_bytes == conn._pipe.link.qp.stats().pinned_bytes
+        assert conn.stats().pinned_bytes == conn._pipe._link.pinned_bytes
 
 
 @pytest.mark.soft

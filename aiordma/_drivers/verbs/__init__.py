@@ -6,7 +6,37 @@ from pathlib import Path
 from ..._loops import Cancellable, Loop
 from ..interface import CmChannel, Context
 from . import binding
+from .binding import (
+    BorrowedQp,
+    borrow_channel,
+    borrow_context,
+    borrow_cq,
+    borrow_memory,
+    borrow_pd,
+    cq_fields,
+    mr_fields,
+    pd_fields,
+    qp_fields,
+)
+from .host import locked_memory_limit, may_exceed_locked_memory_limit
 from .removal import RemovalWatch
+
+__all__ = [
+    "BorrowedQp",
+    "borrow_channel",
+    "borrow_context",
+    "borrow_cq",
+    "borrow_memory",
+    "borrow_pd",
+    "cq_fields",
+    "driver",
+    "host_has_rdma",
+    "locked_memory_limit",
+    "may_exceed_locked_memory_limit",
+    "mr_fields",
+    "pd_fields",
+    "qp_fields",
+]
 
 
 def host_has_rdma() -> bool:

@@ -10,7 +10,7 @@ import msgspec
 
 import aiordma
 from aiordma import QP, RdmaError
-from aiordma._drivers.verbs.host import locked_memory_limit
+from aiordma._drivers import locked_memory_limit
 
 from .._describe import CapabilityTable, DeviceFacts, capability_table, describe
 from .._kinds import Kind, kind_of

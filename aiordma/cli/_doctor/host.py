@@ -6,7 +6,7 @@ import resource
 from collections.abc import Generator
 from pathlib import Path
 
-from aiordma._drivers.verbs.host import may_exceed_locked_memory_limit
+from aiordma._drivers import may_exceed_locked_memory_limit
 
 from .._kinds import DESCRIPTIONS, SYSFS, kind_of
 from .finding import Finding, Verdict

@@ -3,10 +3,8 @@
 from collections.abc import Generator, Iterator
 
 from aiordma import DeviceInfo, Gid, GidType, PortInfo, RdmaError
-from aiordma._core.address import MTUS
-from aiordma._core.inventory import describe_nic
-from aiordma._drivers import verbs_driver
-from aiordma._drivers.interface import best_first
+from aiordma._core import MTUS, describe_nic
+from aiordma._drivers import best_first, verbs_driver
 
 from .._kinds import SYSFS
 from .finding import Finding, Verdict
