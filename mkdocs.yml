@@ -11,6 +11,7 @@ nav:
   - Start:
       - tutorial.md
       - setup.md
+      - hardware.md
       - troubleshooting.md
   - Use:
       - connections.md

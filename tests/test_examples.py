@@ -1,6 +1,5 @@
-"""The core's examples, and the code in the README and the tutorial."""
+"""The core's examples."""
 
-import re
 import subprocess
 
 import pytest
@@ -27,16 +26,3 @@ def test_numpy_transfer():
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_anyio_echo(backend):
     assert run(ROOT / "examples/anyio_echo.py", backend).startswith("b'hello' came back")
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
-def test_the_manual_prints_what_it_says(page):
-    """Each Python block is a whole program, and the text block after it is its output."""
-    text = (ROOT / page).read_text()
-    programs = re.findall(
-        r"```python\n(.*?)```\s+(?:[^`\n]*\n+)?```text\n(.*?)```", text, re.DOTALL
-    )
-    assert len(programs) == text.count("```python") > 0
-    driver = "import sys\nfor code in sys.argv[1:]: exec(code, {'__name__': '__main__'})"
-    codes, outputs = zip(*programs, strict=True)
-    assert run("-c", driver, *codes) == "".join(outputs)

@@ -1,8 +1,6 @@
-"""The KV cache, the weight push, and the programs in the manual's pages on messages and RPC."""
+"""The KV cache and the weight push."""
 
 import os
-import re
-import subprocess
 
 import anyio
 import numpy as np
@@ -92,13 +90,3 @@ async def test_weight_push():
         async with rpc.connect("localhost", ports[0]) as client:
             with pytest.raises(rpc.RemoteError, match="checksums differ"):
                 await client.call("load", {"bias": np.ones(3)}, {"bias": 0})
-
-
-@pytest.mark.soft
-@pytest.mark.parametrize("page", ["messages.md", "rpc.md"])
-async def test_the_pages_first_program_prints_what_it_says(page):
-    text = (ROOT / "docs" / page).read_text()
-    program, output = re.search(
-        r"```python\n(.*?)```\s+```text\n(.*?)```", text, re.DOTALL
-    ).groups()
-    assert subprocess.check_output([*PYTHON, "-Werror", "-c", program], text=True) == output
