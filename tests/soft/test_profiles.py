@@ -386,9 +386,13 @@ async def test_an_orderly_close_delivers_what_was_sent_and_tells_both_ends(name)
     async with connected(name) as (a, b):
         b.qp.post_recv(2, b.sges())
         a.post(SEND, b)
+        link = b.id._link
+        b.cm.loop.remove_reader(link._socket.fileno())
         a.id.disconnect()
+        await turns(20)
+        assert not a.cm.events  # not until the peer has closed too
+        b.cm.loop.add_reader(link._socket.fileno(), link._read)
         await a.event(Event.DISCONNECTED)
-        assert b.qp.is_broken  # the end that closes hears of it only once its peer has
         await b.event(Event.DISCONNECTED)
         assert await b.status() == Status.SUCCESS
 
