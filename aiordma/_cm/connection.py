@@ -80,9 +80,15 @@ _ERRNOS: dict[int, int] = {
     Event.UNREACHABLE: errno.EHOSTUNREACH,
     Event.REJECTED: errno.ECONNREFUSED,
 }
-# The statuses of a REJECTED event: InfiniBand's, and iWARP's.
-_BY_PEER = (REJECTED_BY_PEER, -errno.ECONNREFUSED)
-_NO_LISTENER = (REJECTED_NO_LISTENER, -errno.ECONNRESET)
+
+
+def _is_servers_rejection(event: CmEvent) -> bool:
+    """iWARP's statuses are errnos. siw reports a rejection as a reset, but with its data."""
+    if event.type != Event.REJECTED:
+        return False
+    if event.status == -errno.ECONNRESET:
+        return bool(event.private_data)
+    return event.status in (REJECTED_BY_PEER, -errno.ECONNREFUSED)
 
 
 def _why(event: CmEvent) -> str:
@@ -92,9 +98,9 @@ def _why(event: CmEvent) -> str:
     if event.private_data.startswith(OUR_REJECTION):
         reason = event.private_data.removeprefix(OUR_REJECTION).rstrip(b"\0")
         return f"the server rejected it, saying {reason.decode('ascii', 'replace')!r}"
-    if event.status in _BY_PEER:
+    if _is_servers_rejection(event):
         return "the server rejected it. This error's private_data may say why"
-    if event.status in _NO_LISTENER:
+    if event.status in (REJECTED_NO_LISTENER, -errno.ECONNRESET):
         return NO_LISTENER
     return f"{ENDINGS[event.type]} (reason {event.status})"
 
@@ -233,7 +239,7 @@ class CmConnection:
     def _error_for(self, event: CmEvent) -> RdmaError:
         if self.state is not State.ESTABLISHED:
             data = event.private_data
-            if event.type == Event.REJECTED and event.status in _BY_PEER:
+            if _is_servers_rejection(event):
                 data = padded(data, MAX_REJECT_DATA)
             return connect_error(self.peer, _why(event), _ERRNOS.get(event.type), data)
         where = f"{self.peer.host} port {self.peer.port}"

@@ -21,7 +21,8 @@ class _Rejecting:
 
     def destroy(self) -> None:
         with suppress(OSError):  # the client may have gone
-            self._cm_id.reject(self._private_data)
+            # On siw, a rejection with no data looks like a closed port. The client pads with zeros.
+            self._cm_id.reject(self._private_data or b"\0")
         self._cm_id.destroy()
 
 
