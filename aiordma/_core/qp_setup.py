@@ -70,7 +70,7 @@ def _create_driver_qp(domain: Domain, cq: DriverCq, settings: QPSettings, port: 
         pd = domain.pd.target
         return pd.create_qp(cq, cq, capacity, port, domain.pkey_index, user_posts_receives)
 
-    for inline in (128, 64, 32):
+    for inline in (128, 64, 32, 0):
         with suppress(OSError):
             return create(sges, inline)
     return create(1, 0)
