@@ -108,12 +108,23 @@ _CAUSES = {
 }
 
 
-def completion_error(operation: str, code: int, vendor_error: int) -> RdmaError:
+# iWARP NICs report most refusals only as the end of the connection, or with a status that fits all.
+IWARP_REFUSALS = (
+    "On iWARP a refused request also ends the connection: a send that finds no receive posted "
+    "(raise recv_depth, or use aiordma.messages) or is larger than recv_size, or a wrong rkey, "
+    "range or access=."
+)
+_VAGUE_ON_IWARP = (Status.REM_OP_ERR, Status.WR_FLUSH_ERR, Status.GENERAL_ERR, Status.FATAL_ERR)
+
+
+def completion_error(operation: str, code: int, vendor_error: int, is_iwarp: bool) -> RdmaError:
     """The error for a failed completion."""
     status = Status(code)
     cause = _CAUSES.get(status, "the NIC reported a fault. See the kernel log, and connect again")
     vendor = f", vendor error {vendor_error:#x}" if vendor_error else ""
     message = f"{operation} failed ({status.name}{vendor}): {cause}."
+    if is_iwarp and status in _VAGUE_ON_IWARP:
+        message += f" {IWARP_REFUSALS}"
     if status is Status.RETRY_EXC_ERR:
         return ConnectionLostError(message)
     return CompletionError(message, status)

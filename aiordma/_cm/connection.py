@@ -31,7 +31,7 @@ from .._drivers import (
     select_driver,
 )
 from .._drivers import CmEventType as Event
-from .._errors import ConnectError, ConnectionLostError, PeerClosedError, RdmaError
+from .._errors import IWARP_REFUSALS, ConnectError, ConnectionLostError, PeerClosedError, RdmaError
 from .._runtime import Job, ownership_of
 from .dispatcher import Id
 from .private_data import OUR_REJECTION, padded
@@ -244,9 +244,10 @@ class CmConnection:
             return connect_error(self.peer, _why(event), _ERRNOS.get(event.type), data)
         where = f"{self.peer.host} port {self.peer.port}"
         if event.type == Event.DISCONNECTED:
-            return PeerClosedError(
-                f"the peer at {where} closed the connection, or its process ended"
-            )
+            message = f"the peer at {where} closed the connection, or its process ended"
+            if self.qp is not None and self._is_iwarp:
+                message += f". {IWARP_REFUSALS}"
+            return PeerClosedError(message)
         if event.type == Event.DEVICE_REMOVAL:
             return removal_error(event.id.nic)
         return ConnectionLostError(f"the connection to {where} was lost: {_why(event)}.")

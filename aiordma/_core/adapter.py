@@ -4,7 +4,7 @@ from typing import Self
 
 from .._drivers import AsyncEvent, CompChannel, Context, Driver
 from .._engine import CompletionChannel, CompletionQueue, Link
-from .._errors import CompletionError, ConnectionLostError, RdmaError, Status
+from .._errors import IWARP_REFUSALS, CompletionError, ConnectionLostError, RdmaError, Status
 from .._runtime import Handle, Lane, Ownership, Runtime
 from .diagnosis import explained
 
@@ -124,7 +124,10 @@ class Adapter:
             )
         elif kind in _QP_FAULTS and (link := self.links.get(handle)):
             status, cause = _QP_FAULTS[kind]
-            link.fail(CompletionError(f"the QP failed ({AsyncEvent(kind).name}): {cause}.", status))
+            message = f"the QP failed ({AsyncEvent(kind).name}): {cause}."
+            if kind == AsyncEvent.QP_FATAL and self.context.capabilities.transport == "iwarp":
+                message += f" {IWARP_REFUSALS}"
+            link.fail(CompletionError(message, status))
 
     def _on_removal(self, name: str) -> None:
         if name == self.context.name:

@@ -174,7 +174,7 @@ cdef class Link:
 
     def stop_awaiting_cause(self):
         self.qp.control.read_events()
-        self.qp.fail(completion_error("the QP", abi.IBV_WC_WR_FLUSH_ERR, 0), UNEXPLAINED)
+        self.qp.fail(completion_error("the QP", abi.IBV_WC_WR_FLUSH_ERR, 0, True), UNEXPLAINED)
 
     def on_error_state(self, bint is_reached):
         """The answer to `QpControl.move_to_error`."""

@@ -293,7 +293,8 @@ cdef class QueuePair:
     cdef fail_with_status(self, str operation, abi.ibv_wc* entry):
         cdef Rank rank = UNEXPLAINED if entry.status == abi.IBV_WC_WR_FLUSH_ERR else EXPLAINED
         if self.error is None or rank > self.rank:
-            self.fail(completion_error(operation, entry.status, entry.vendor_err), rank)
+            error = completion_error(operation, entry.status, entry.vendor_err, self.is_iwarp)
+            self.fail(error, rank)
 
     cdef fail_to_post(self, str verb, int code):
         if code == ENOTCONN and self.await_cause():
