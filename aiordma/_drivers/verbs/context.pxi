@@ -10,6 +10,11 @@ cdef dict IWARP_IMMEDIATES = {
 cdef uint32_t USUAL_MAX_MESSAGE = 1 << 30  # for a port that reports 0, as mana's do
 cdef dict dmabuf_by_nic = {}
 
+# libsiw takes a queue at mmap offset 0x90000 for a failure, and the kernel gives that same offset
+# to each retry. So a context starts with an unused CQ, of 1 MiB, that lies across it.
+cdef uint32_t SIW_VENDOR = 0x626D74
+cdef int SIW_FILLER_ENTRIES = 1 << 15
+
 
 cdef check_fds():
     """Short of fds, libibverbs lists no device and reports no error; so cause that error."""
@@ -64,6 +69,8 @@ def open_context(str name):
 cdef class Context:
     cdef abi.ibv_context* context
     cdef unsigned cqs_created
+    cdef bint is_siw
+    cdef abi.ibv_cq* filler
     cdef readonly str name
     cdef readonly object capabilities
     cdef readonly int async_fd
@@ -72,6 +79,7 @@ cdef class Context:
         cdef abi.ibv_device_attr attr
         check(ibv.query_device(self.context, &attr), "ibv_query_device")
         self.name = self.context.device.name.decode()
+        self.is_siw = attr.vendor_id == SIW_VENDOR
         immediates = True, True
         if self.context.device.transport_type == abi.IBV_TRANSPORT_IWARP:
             transport, immediates = "iwarp", IWARP_IMMEDIATES.get(attr.vendor_id, (False, False))
@@ -191,6 +199,8 @@ cdef class Context:
     def create_channel(self):
         cdef CompChannel channel = CompChannel.__new__(CompChannel)
         with nogil:
+            if self.is_siw and self.filler == NULL:
+                self.filler = ibv.create_cq(self.context, SIW_FILLER_ENTRIES, NULL, NULL, 0)
             pointer = ibv.create_comp_channel(self.context)
         channel.wrap(<abi.ibv_comp_channel*>created(pointer, "ibv_create_comp_channel"))
         return channel
@@ -211,5 +221,7 @@ cdef class Context:
         if context != NULL:
             forget(context.cmd_fd, context.async_fd)
             with nogil:
+                if self.filler != NULL:
+                    ibv.destroy_cq(self.filler)
                 result = ibv.close_device(context)
             check(result, "ibv_close_device")
