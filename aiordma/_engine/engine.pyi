@@ -188,6 +188,7 @@ class Link:
     is_destroyed: bool
     ownership: Any
     pinned_bytes: int
+    is_iwarp: bool
     @property
     def has_qp(self) -> bool: ...
     @property

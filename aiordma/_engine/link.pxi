@@ -106,6 +106,10 @@ cdef class Link:
         self.qp.is_connected = value
 
     @property
+    def is_iwarp(self):
+        return self.qp.is_iwarp
+
+    @property
     def error(self):
         return None if self.qp.error is None else self.qp.failure()
 

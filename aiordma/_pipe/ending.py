@@ -67,9 +67,10 @@ class Ending:
 
     def _on_qp_end(self, error: RdmaError) -> None:
         if isinstance(error, PeerClosedError):
-            self.fail_as_lost(
-                "the peer went without closing it. It crashed, was killed, or aborted"
-            )
+            reason = "the peer went without closing it. It crashed, was killed, or aborted"
+            if self._link.is_iwarp:
+                reason += ", or its NIC refused a request, such as one with a wrong rkey or range"
+            self.fail_as_lost(reason)
         elif not isinstance(error, ClosedError):  # that is our own close, which `abort` finishes
             self.fail_as_lost(str(error))
 
