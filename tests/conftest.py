@@ -7,6 +7,7 @@ where the others belong; elsewhere they are left out, and the summary says so.
 import os
 
 import pytest
+from helpers import capabilities, on_soft
 
 LOOPS = {"asyncio": ("asyncio", {}), "uvloop": ("asyncio", {"use_uvloop": True}), "trio": "trio"}
 
@@ -21,7 +22,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     # Subprocesses, and tests without the fixtures, use the same device.
-    os.environ["AIORDMA_DEVICE"] = config.getoption("rdma_device") or "soft"
+    os.environ["AIORDMA_DEVICE"] = name = config.getoption("rdma_device") or "soft"
+    if "," in name or name == "soft:all":
+        raise pytest.UsageError("this suite runs on one device at a time")
 
 
 def pytest_generate_tests(metafunc):
@@ -43,8 +46,14 @@ def anyio_backend():
     raise AssertionError("pytest_generate_tests gives this its values")
 
 
+def suits_the_device(mark):
+    if mark.name in ("needs", "lacks"):
+        return all(getattr(capabilities(), name) == (mark.name == "needs") for name in mark.args)
+    return True
+
+
 def pytest_collection_modifyitems(config, items):
-    soft = os.environ["AIORDMA_DEVICE"] == "soft"
+    soft = on_soft()
     available = {
         "soft": soft,
         "verbs": not soft,
@@ -58,7 +67,8 @@ def pytest_collection_modifyitems(config, items):
     }
     kept, left_out = [], []
     for item in items:
-        can_run = all(available.get(mark.name, True) for mark in item.iter_markers())
+        marks = list(item.iter_markers())
+        can_run = all(available.get(mark.name, True) and suits_the_device(mark) for mark in marks)
         (kept if can_run else left_out).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = sorted(kept, key=lambda item: bool(item.get_closest_marker("last")))
@@ -66,7 +76,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"These tests ran on the device {os.environ['AIORDMA_DEVICE']}.")
-    if os.environ["AIORDMA_DEVICE"] == "soft":
+    if on_soft():
         terminalreporter.write_line(
             "The lab was left out of this run, so nothing ran on real verbs: see `tox -e lab`."
         )

@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import functools
 import os
 import socket
 import subprocess
@@ -9,8 +10,12 @@ from pathlib import Path
 
 import anyio
 import anyio.lowlevel
+import pytest
 
+import aiordma
 from aiordma import Access, RemoteRegion
+from aiordma._core.inventory import describe_nic
+from aiordma._drivers import is_soft, select_driver
 from aiordma._runtime import finish_destroying
 
 ROOT = Path(__file__).parent.parent
@@ -21,13 +26,45 @@ PYTHON = [sys.executable, "-P"]
 
 
 def on_soft():
-    return os.environ["AIORDMA_DEVICE"] == "soft"
+    return is_soft(os.environ["AIORDMA_DEVICE"])
+
+
+@functools.cache
+def capabilities():
+    """Those of the device under test, for code that has no `Device` at hand."""
+    driver, nic = select_driver(None)
+    return describe_nic(driver, nic or driver.nic_names()[0]).capabilities
 
 
 def has_ipv6():
     with suppress(OSError), socket.create_server(("::1", 0), family=socket.AF_INET6):
         return True
     return False
+
+
+def imm_if_any(number):
+    """For a send's `imm=`, where a test does not depend on it."""
+    return number if capabilities().send_immediates else None
+
+
+async def landed(qp, region):
+    """On iWARP a write can complete before its data is there, but a later read cannot."""
+    if capabilities().transport == "iwarp":
+        await qp.read(bytearray(1), region.remote[:1])
+
+
+async def refusal_of(qp, operation, match):
+    """The error for an operation that the peer's NIC refuses.
+
+    On iWARP a send or a write can complete first, and the end of the connection tells of it.
+    """
+    with pytest.raises(aiordma.RdmaError, match=match) as caught:  # noqa: PT012
+        await operation
+        assert capabilities().transport == "iwarp"
+        await qp.recv()
+    if capabilities().transport != "iwarp":
+        assert isinstance(caught.value, aiordma.CompletionError)
+    return caught.value
 
 
 async def turns(count):
@@ -85,21 +122,24 @@ async def read_line(process):
 
 async def use_every_operation(qp, rounds=1):
     """Exchange verified data with conformance/peer.py."""
+    if qp.device.capabilities.transport == "iwarp":
+        await qp.send(b"")
     remote = RemoteRegion.from_bytes(await qp.recv())
     async with qp.device.alloc(len(remote)) as local:
         for number in range(rounds):
             data = os.urandom(100_000)
             local.view[: len(data)] = data
-            await qp.send([b"gather", local[:2000]], imm=number)
+            await qp.send([b"gather", local[:2000]], imm=imm_if_any(number))
             echo = await qp.recv_message()
-            assert (echo.data, echo.imm) == (b"gather" + data[:2000], number)
+            assert (echo.data, echo.imm) == (b"gather" + data[:2000], imm_if_any(number))
 
             await qp.post_send(b"posted")
             assert await qp.recv() == b"posted"
 
             await qp.write(local[: len(data)], remote[: len(data)])
-            await qp.write(data[:50][::-1], remote[:50], imm=7)
-            assert await qp.recv() == data[:50][::-1]
+            if qp.device.capabilities.write_immediates:
+                await qp.write(data[:50][::-1], remote[:50], imm=7)
+                assert await qp.recv() == data[:50][::-1]
             back = bytearray(len(data) - 50)
             await qp.read(back, remote[50 : len(data)])
             assert back == data[50:]
@@ -112,5 +152,6 @@ async def use_every_operation(qp, rounds=1):
             await qp.read_many(pairs)
             assert local.view[:20_000] == data[:20_000]
 
-            assert await qp.fetch_add(remote[-8:], 5) == number
-            assert await qp.compare_swap(remote[-8:], number + 5, number + 1) == number + 5
+            if qp.device.capabilities.atomics:
+                assert await qp.fetch_add(remote[-8:], 5) == number
+                assert await qp.compare_swap(remote[-8:], number + 5, number + 1) == number + 5

@@ -17,10 +17,13 @@ async def serve(qp):
     access = Access.REMOTE_READ | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC
     with suppress(aiordma.RdmaError):
         async with qp, qp.device.alloc("1MiB", access=access) as region:
+            if qp.device.capabilities.transport == "iwarp":
+                await qp.recv()  # there the client must send first
             await qp.send(region.remote.to_bytes())
             while True:
                 message = await qp.recv_message()
-                await qp.send(message.data or region[: message.nbytes], imm=message.imm)
+                imm = message.imm if qp.device.capabilities.send_immediates else None
+                await qp.send(message.data or region[: message.nbytes], imm=imm)
 
 
 async def main(host, options="{}"):

@@ -21,6 +21,10 @@ pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("rdma_device")]
 
 def operations(a, local, remote):
     pairs = [(local[i : i + 8], remote[i : i + 8]) for i in range(0, 8 * 200, 8)]
+    atomics = {
+        "fetch_add": lambda: a.fetch_add(remote[:8], 1),
+        "compare_swap": lambda: a.compare_swap(remote[:8], 0, 1),
+    }
     return {
         "send": lambda: a.send(b"copied"),
         "send a region": lambda: a.send(local[:6]),
@@ -30,8 +34,7 @@ def operations(a, local, remote):
         "read into a buffer": lambda: a.read(bytearray(len(remote)), remote),
         "write_many": lambda: a.write_many(pairs),
         "read_many": lambda: a.read_many(pairs),
-        "fetch_add": lambda: a.fetch_add(remote[:8], 1),
-        "compare_swap": lambda: a.compare_swap(remote[:8], 0, 1),
+        **(atomics if a.device.capabilities.atomics else {}),
     }
 
 
@@ -104,6 +107,8 @@ async def test_a_cancelled_receive_loses_nothing(qp_pair, method):
             tasks.start_soon(take)
             await turns(number % 5)
             tasks.cancel_scope.cancel()
+        while number - len(taken) > 24:  # on iWARP, a full ring would end the connection
+            await take()
     while len(taken) < len(sent):
         await take()
     assert taken == sent
@@ -141,6 +146,7 @@ async def test_cancelling_a_handle_ends_only_the_wait():
         assert ((await pending).nbytes, buffer) == (4, b"late")
 
 
+@pytest.mark.needs("rnr_retries")
 async def test_copied_work_cancels_at_once_and_zero_copy_work_costs_the_qp():
     async with connected_pair(recv_size=None, cancel_grace=0.05) as (a, _):  # no send can finish
         small = bytearray(b"copied")
@@ -248,7 +254,10 @@ async def test_eager_tasks():
     loop = asyncio.get_running_loop()
     loop.set_task_factory(eager)
     try:
-        async with connected_pair(send_depth=4) as (a, b), asyncio.TaskGroup() as tasks:
+        async with (
+            connected_pair(send_depth=4, recv_depth=100) as (a, b),
+            asyncio.TaskGroup() as tasks,
+        ):
             receives = [tasks.create_task(b.recv()) for _ in range(100)]
             for number in range(100):
                 tasks.create_task(a.send(bytes([number])))

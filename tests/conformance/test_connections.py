@@ -7,13 +7,18 @@ from contextlib import AsyncExitStack, suppress
 
 import anyio
 import pytest
-from helpers import ALL_ACCESS, footprint, has_ipv6
+from helpers import ALL_ACCESS, capabilities, footprint, has_ipv6, landed, refusal_of
 
 import aiordma
 from aiordma import QPAddress, RemoteRegion
 from aiordma.testing import connected_pair
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("rdma_device")]
+
+
+def room_for(messages):
+    """A `recv_depth` that is too small for them, if a sender on this device waits."""
+    return messages // 4 if capabilities().rnr_retries else messages
 
 
 async def exchange(a, b):
@@ -149,12 +154,13 @@ async def test_a_device_of_its_own_keeps_other_peers_out():
     ):
         with pytest.raises(ValueError, match="another Device"):
             await a.send(region)
-        with pytest.raises(aiordma.CompletionError, match="rkey"):
-            await stranger.write(b"x" * 64, region.remote)
+        await refusal_of(stranger, stranger.write(b"x" * 64, region.remote), "rkey")
         await a.write(b"y" * 64, region.remote)
+        await landed(a, region)
         assert region.view == b"y" * 64
 
 
+@pytest.mark.needs("connects_by_hand")
 async def test_by_hand_with_posted_receives(rdma_device):
     async with (
         rdma_device.create_cq() as cq,
@@ -190,6 +196,7 @@ async def test_by_hand_with_posted_receives(rdma_device):
     assert cq.events_fetched == cq.events_acked
 
 
+@pytest.mark.needs("connects_by_hand")
 async def test_a_peer_that_is_gone_is_not_a_timeout(rdma_device):
     async with rdma_device.create_qp(ack_timeout=0.01) as a:
         async with rdma_device.create_qp() as b:
@@ -198,6 +205,7 @@ async def test_a_peer_that_is_gone_is_not_a_timeout(rdma_device):
             await a.send(b"anyone?")
 
 
+@pytest.mark.needs("rnr_retries")
 async def test_receiver_not_ready_can_be_an_error():
     async with connected_pair(recv_size=None, rnr_retries=1) as (a, _):
         with pytest.raises(aiordma.CompletionError, match="no receive posted") as caught:
@@ -209,10 +217,17 @@ async def test_receiver_not_ready_can_be_an_error():
 async def test_a_full_send_queue_keeps_callers_in_order():
     sizes = [8, 100_000, 8, 4000, 5 << 20, 8] * 2
     async with connected_pair(send_depth=2, recv_size=None) as (a, b):
-        posted = [b.post_recv(bytearray(size)) for size in sizes]
-        await asyncio.gather(*(a.send(bytes(size), imm=i) for i, size in enumerate(sizes)))
-        assert [(await pending).imm for pending in posted] == list(range(len(sizes)))
+        buffers = [bytearray(size) for size in sizes]
+        posted = [b.post_recv(buffer) for buffer in buffers]
+        await asyncio.gather(*(a.send(bytes([i]) * size) for i, size in enumerate(sizes)))
+        assert [(await pending).nbytes for pending in posted] == sizes
+        assert [buffer[0] for buffer in buffers] == list(range(len(sizes)))
         assert a.stats().slot_waits
+
+
+@pytest.mark.needs("rnr_retries")
+async def test_post_send_refuses_when_the_queue_is_full():
+    async with connected_pair(send_depth=2, recv_size=None) as (a, _):
         a.post_send(b"no receive is posted")
         a.post_send(b"so these stay")
         with pytest.raises(aiordma.QueueFullError):
@@ -221,7 +236,7 @@ async def test_a_full_send_queue_keeps_callers_in_order():
 
 
 async def test_post_send_fills_every_slot_whatever_the_size():
-    async with connected_pair() as (a, b):
+    async with connected_pair(recv_depth=room_for(128)) as (a, b):
         posted = [a.post_send(bytes([n]) * 4096) for n in range(128)]
         assert [await b.recv() for _ in posted] == [bytes([n]) * 4096 for n in range(128)]
         await posted[-1]
@@ -238,7 +253,7 @@ async def test_both_ends_close_at_once_a_thousand_times(caplog):
         b = await listener.accept()
         async with anyio.create_task_group() as tasks:
             for qp in (a, b):
-                for _ in range(6):  # more than the peer has receives for
+                for _ in range(6):
                     qp.post_send(b"in flight")
                 tasks.start_soon(work, qp.send, b"waiting")
                 tasks.start_soon(work, qp.recv)
@@ -250,7 +265,7 @@ async def test_both_ends_close_at_once_a_thousand_times(caplog):
                     tasks.start_soon(qp.aclose)
         assert a.cq.events_fetched == a.cq.events_acked
 
-    small = {"send_depth": 8, "recv_depth": 2, "recv_size": 64}
+    small = {"send_depth": 8, "recv_depth": room_for(8), "recv_size": 64}
     async with aiordma.listen("localhost", 0, **small) as listener:
         await once(listener, 0)
         before = footprint()

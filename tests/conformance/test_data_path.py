@@ -7,7 +7,7 @@ from functools import partial
 import anyio
 import numpy as np
 import pytest
-from helpers import ALL_ACCESS
+from helpers import ALL_ACCESS, imm_if_any, landed, refusal_of
 
 import aiordma
 from aiordma import Access, Status
@@ -62,12 +62,18 @@ async def test_any_buffer_can_be_sent(qp_pair, local):
         assert await b.recv() == expected
 
 
-async def test_immediates(qp_pair, target):
+@pytest.mark.needs("send_immediates")
+async def test_a_sends_immediate(qp_pair):
     a, b = qp_pair
     for imm in (None, 0, 0x01020304, 2**32 - 1):
         await a.send(b"abc", imm=imm)
         message = await b.recv_message()
         assert (message.data, message.nbytes, message.imm) == (b"abc", 3, imm)
+
+
+@pytest.mark.needs("write_immediates")
+async def test_a_writes_immediate(qp_pair, target):
+    a, b = qp_pair
     await a.write(b"written", target.remote[:7], imm=7)
     with pytest.raises(aiordma.RdmaError, match="recv_message"):
         await b.recv()
@@ -76,6 +82,7 @@ async def test_immediates(qp_pair, target):
     assert target.view[:7] == b"written"
 
 
+@pytest.mark.needs("rnr_retries")
 async def test_a_sender_waits_for_a_slow_receiver(qp_pair):
     a, b = qp_pair
 
@@ -95,6 +102,7 @@ async def test_write_and_read(qp_pair, local, target):
         for source in (local[3 : 3 + size], noise(size), bytearray(noise(size))[::-1]):
             expected = bytes(getattr(source, "view", source))
             await a.write(source, target.remote[9 : 9 + size])
+            await landed(a, target)
             assert target.view[9 : 9 + size] == expected
         back = bytearray(size)
         await a.read(back, target.remote[9 : 9 + size])
@@ -129,6 +137,7 @@ async def test_scatter_and_gather_of_any_length(qp_pair, local, target):
     parts = [local[i * 100 : i * 100 + 10 + i] for i in range(11)]
     expected = b"".join(part.view for part in parts) + b"!"
     await a.write([*parts, b"", b"!"], target.remote[: len(expected)])
+    await landed(a, target)
     assert target.view[: len(expected)] == expected
     local.view[:2000] = bytes(2000)
     tail = bytearray(1)
@@ -145,6 +154,7 @@ async def test_many_pairs_are_longer_than_any_queue(qp_pair, local, target, coun
     ]
     original = bytes(local.view[: count * 200])
     await a.write_many(iter(pairs))
+    await landed(a, target)
     assert b"".join(target.view[o : o + 200] for o in there) == original
     local.view[:] = bytes(len(local))
     pages = aiordma.Pages(
@@ -152,9 +162,10 @@ async def test_many_pairs_are_longer_than_any_queue(qp_pair, local, target, coun
     )
     await a.read_many(pages)
     assert local.view[: count * 200] == original
-    assert a.cq.stats().completions <= 2 + count // 8  # most requests are unsignaled
+    assert a.cq.stats().completions <= 3 + count // 8  # most requests are unsignaled
 
 
+@pytest.mark.needs("atomics")
 async def test_atomics(qp_pair, target):
     a, _ = qp_pair
     word = target.remote[8:16]
@@ -175,7 +186,7 @@ async def test_atomics(qp_pair, target):
 
 async def test_a_posted_send_can_be_awaited_again(qp_pair):
     a, b = qp_pair
-    pending = a.post_send(b"posted", imm=3)
+    pending = a.post_send(b"posted", imm=imm_if_any(3))
     assert await b.recv() == b"posted"
     assert (await pending).nbytes == (await pending).nbytes == 6
     assert pending.done()
@@ -218,22 +229,19 @@ async def test_a_refused_write_names_its_cause_to_all_behind_it(qp_pair, mistake
         if mistake == "closed":
             await region.aclose()
         for call in (partial(a.write, b"12345678", remote), partial(a.send, b"x"), a.recv):
-            with pytest.raises(aiordma.CompletionError, match=r"rkey.*access=") as caught:
-                await call()
-            assert caught.value.status is Status.REM_ACCESS_ERR
+            error = await refusal_of(a, call(), r"rkey.*access=")
+            if a.device.capabilities.transport != "iwarp":
+                assert error.status is Status.REM_ACCESS_ERR
         assert region.view == bytes(4096)
-    with pytest.raises(aiordma.CompletionError, match="rkey"):
-        await b.recv()
+    await refusal_of(b, b.recv(), "rkey")
 
 
 async def test_an_oversized_message_is_explained_at_both_ends(qp_pair):
     a, b = qp_pair
     await a.send(b"fits")
-    with pytest.raises(aiordma.CompletionError, match="recv_size"):
-        await a.send(bytes(4097))
+    await refusal_of(a, a.send(bytes(4097)), "recv_size")
     assert await b.recv() == b"fits"
-    with pytest.raises(aiordma.CompletionError, match="recv_size"):
-        await b.recv()
+    await refusal_of(b, b.recv(), "recv_size")
 
 
 async def test_stats_count_what_was_done(qp_pair, target):
@@ -241,10 +249,11 @@ async def test_stats_count_what_was_done(qp_pair, target):
     await a.send(b"12345")
     await a.write(b"123", target.remote[:3])
     await a.read(bytearray(2), target.remote[:2])
-    await a.fetch_add(target.remote[8:16], 1)
+    if has_atomics := a.device.capabilities.atomics:
+        await a.fetch_add(target.remote[8:16], 1)
     await b.recv()
     ours, theirs = a.stats(), b.stats()
-    assert (ours.sends, ours.writes, ours.reads, ours.atomics) == (1, 1, 1, 1)
+    assert (ours.sends, ours.writes, ours.reads, ours.atomics) == (1, 1, 1, has_atomics)
     assert (ours.bytes_sent, ours.bytes_written, ours.bytes_read) == (5, 3, 2)
     assert (theirs.receives, theirs.bytes_received) == (1, 5)
     assert 0 < ours.pinned_bytes <= 256 << 10

@@ -62,6 +62,7 @@ async def test_an_aborted_qp_still_delivers_what_had_arrived(qp_pair, rdma_devic
         await b.recv()
 
 
+@pytest.mark.needs("write_immediates")
 async def test_a_write_with_immediate_is_told_from_a_send(rdma_device):
     async with (
         connected_pair(device=rdma_device, recv_size=None) as (a, b),

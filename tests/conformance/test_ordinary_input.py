@@ -167,6 +167,7 @@ def ext4_file(tmp_path):
     image = tmp_path.with_suffix(".img")
     subprocess.run(["modprobe", "-a", "loop", "crc32c_generic", "ext4"], check=True)
     subprocess.run(["mkfs.ext4", "-q", image, "16M"], check=True)
+    subprocess.run(["modprobe", "loop"], check=True)
     subprocess.run(["mount", "-o", "loop", image, tmp_path], check=True)
     yield np.memmap(tmp_path / "array", "u1", "w+", shape=5 << 20)
     subprocess.run(["umount", "--lazy", tmp_path], check=True)

@@ -42,6 +42,7 @@ def test_two_processes_by_every_operation_until_one_is_killed(loop):
 
 @pytest.mark.anyio
 @pytest.mark.one_loop
+@pytest.mark.needs("connects_by_hand")
 async def test_by_hand_between_processes(rdma_device):
     script = """if True:
         import asyncio, sys, aiordma
@@ -90,7 +91,9 @@ def test_two_threads_each_with_a_loop():
 def test_one_loop_after_another(loop):
     async def leave_open():
         a, b = await connected_pair(recv_size=None)
-        a.post_send(b"never received")
+        a.post_recv(bytearray(8))
+        if a.device.capabilities.rnr_retries:
+            a.post_send(b"never received")
         return a, b
 
     async def trespass():
@@ -124,7 +127,10 @@ async def main():
     a, b = await aiordma.testing.connected_pair(recv_size=None)
     region = await a.device.alloc(1 << 20)
     pending = a.post_recv(region)
-    sending = asyncio.create_task(a.send(region))  # stuck: the peer posts no receive
+    async def stuck():
+        # The peer posts no receive. Where that would end the connection, wait for ours instead.
+        await (a.send(region) if a.device.capabilities.rnr_retries else pending)
+    sending = asyncio.create_task(stuck())
     await asyncio.sleep(0)
 {}
 
@@ -144,7 +150,7 @@ def run_script(body, runner="asyncio.run(main())"):
         ("pass", 0),
         ("await b.send(b''); await pending; sys.exit(3)", 3),
         ("raise KeyError", 1),
-        ("os.kill(os.getpid(), signal.SIGINT); await a.send(region)", -signal.SIGINT),
+        ("os.kill(os.getpid(), signal.SIGINT); await stuck()", -signal.SIGINT),
     ],
 )
 def test_exit_with_work_in_flight(ending, status):

@@ -9,7 +9,7 @@ import weakref
 import anyio
 import numpy as np
 import pytest
-from helpers import ALL_ACCESS, footprint, on_soft
+from helpers import ALL_ACCESS, footprint, landed, on_soft
 
 import aiordma
 from aiordma import Access
@@ -20,7 +20,8 @@ pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("rdma_device")]
 
 
 async def test_devices_are_listed_and_wrong_ones_refused(rdma_device):
-    (info,) = [info for info in aiordma.list_devices() if info.name == rdma_device.name]
+    listed_as = "soft" if on_soft() else rdma_device.name
+    (info,) = [info for info in aiordma.list_devices() if info.name == listed_as]
     assert info.soft == on_soft()
     assert info.ports[0].active
     assert info.gids[1]
@@ -35,9 +36,10 @@ async def test_devices_are_listed_and_wrong_ones_refused(rdma_device):
 async def test_register_never_copies(qp_pair, rdma_device):
     a, _ = qp_pair
     matrix = np.zeros((4, 8), np.float32)
-    async with rdma_device.register(matrix, access=Access.REMOTE_WRITE) as region:
+    async with rdma_device.register(matrix, access=ALL_ACCESS) as region:
         assert (len(region), region.addr) == (128, matrix.ctypes.data)
         await a.write(np.ones(8, np.float32), region[32:64].remote)
+        await landed(a, region)
     assert matrix.sum(axis=1).tolist() == [0, 8, 0, 0]
 
 

@@ -8,12 +8,11 @@ from contextlib import AsyncExitStack
 import anyio
 import numpy as np
 import pytest
-from helpers import ALL_ACCESS, turns, until
+from helpers import ALL_ACCESS, refusal_of, turns, until
 
 from aiordma import (
     Access,
     ClosedError,
-    CompletionError,
     ConnectionLostError,
     PeerClosedError,
     RdmaError,
@@ -110,8 +109,7 @@ async def test_a_registration_ends_with_its_transfer(pair):
             )
             offer = b._pipe._protocol.inbox[0].parts[1]
             await b.recv()
-        with pytest.raises(CompletionError, match="REM_ACCESS_ERR"):
-            await b.read(bytearray(len(offer)), offer)
+        await refusal_of(b, b.read(bytearray(len(offer)), offer), "rkey")
 
 
 async def test_recv_does_not_copy_a_large_message(pair):

@@ -174,7 +174,7 @@ async def test_a_liar_loses_only_its_own_connection():
             ([b"\xff\0garbage"], "unknown kind"),
             ([frame(wire.CREDIT, credits=200)], "more credits"),
             ([begin(1 << 60)], "max_size"),
-            ([begin(50_000), frame(wire.OFFER, nowhere)], "REM_ACCESS_ERR"),
+            ([begin(50_000), frame(wire.OFFER, nowhere)], "rkey"),
             ([bytes(wire.SLOT_BYTES + 1)], "lost"),
         ]:
             async with raw_client(listener) as qp, listener.accept() as conn:
@@ -197,6 +197,7 @@ async def test_a_flood_without_credit_is_cut_off():
 
 
 @pytest.mark.one_loop
+@pytest.mark.needs("rnr_retries")
 async def test_a_peer_that_asks_and_never_reads_is_cut_off():
     async with (
         listen(send_depth=4) as listener,

@@ -107,6 +107,7 @@ async def test_reject_both_ways(tcp):
         await wire.expect(frame(3, GREETING + b"no"))
 
 
+@pytest.mark.needs("atomics")
 async def test_todays_requests():
     async def check(operation, request, answer):
         return (await together(operation, wire.expect(request, answer)))[0]
@@ -134,6 +135,7 @@ async def test_todays_requests():
             await sending
 
 
+@pytest.mark.needs("atomics")
 async def test_todays_responses():
     async with accepted() as (wire, qp), qp.device.alloc(8, access=ALL_ACCESS) as region:
         at = {"addr": region.addr, "rkey": region.rkey, "total": 8}
@@ -154,6 +156,7 @@ async def test_todays_responses():
             await wire.expect(answer)
 
 
+@pytest.mark.needs("rnr_retries")
 async def test_a_send_that_finds_no_receive():
     async with accepted(recv_size=None, rnr_delay=0.00001) as (wire, _):
         await wire.send(frame(16, b"hi", total=2))
@@ -171,9 +174,12 @@ async def test_silence_both_ways():
             await sending
 
 
+@pytest.mark.needs("connects_by_hand")
 async def test_join_both_ways(rdma_device, tcp):
     listener, port = tcp
     gid = bytes(10) + b"\xff\xff\x7f\0\0\1"
+    if rdma_device.capabilities.transport == "infiniband":
+        gid = b"\xfe\x80" + bytes(6) + b"\2\0\0\0\x7f\0\0\1"
     async with rdma_device.create_qp() as qp:
         ours = qp.address
         await qp.connect(aiordma.QPAddress(qp_num=5, psn=6, lid=port, gid=gid, mtu=4096))

@@ -19,25 +19,31 @@ def gid():
     return next(gid for gid in aiordma.list_devices()[0].gids[1] if gid.ip.version == 4)
 
 
+@pytest.fixture
+def host():
+    return next(ip for ip in aiordma.list_devices()[0].addresses[1] if ip.version == 4)
+
+
 async def output_of(*command):
     return (await anyio.run_process([str(word) for word in command], stderr=None)).stdout.decode()
 
 
-async def test_rping_as_our_client(gid):
-    async with child(*PYTHON, RPING, "server", gid.ip, 0) as server:
+async def test_rping_as_our_client(host):
+    async with child(*PYTHON, RPING, "server", host, 0) as server:
         port = (await read_line(server)).split()[-1]
-        output = await output_of("rping", "-c", "-V", "-v", "-C", 10, "-a", gid.ip, "-p", port)
+        output = await output_of("rping", "-c", "-V", "-v", "-C", 10, "-a", host, "-p", port)
         assert output.count("ping data: rdma-ping-") == 10
         assert await read_line(server) == "answered 10 pings"
 
 
-async def test_rping_as_our_server(gid):
-    async with child("rping", "-s", "-V", "-v", "-a", gid.ip, "-p", 7174) as server:
+async def test_rping_as_our_server(host):
+    async with child("rping", "-s", "-V", "-v", "-a", host, "-p", 7174) as server:
         await until(lambda: b"LISTEN" in subprocess.check_output(["rdma", "res", "show", "cm_id"]))
-        assert await output_of(*PYTHON, RPING, "client", gid.ip, 7174) == "verified 10 pings\n"
+        assert await output_of(*PYTHON, RPING, "client", host, 7174) == "verified 10 pings\n"
         assert (await read_line(server)).startswith("server ping data: ping 0 from aiordma")
 
 
+@pytest.mark.needs("connects_by_hand")
 async def test_rc_pingpong_as_our_client(gid):
     async with child(*PYTHON, PINGPONG, "server", "127.0.0.1", 0) as server:
         port = (await read_line(server)).split()[-1]
@@ -46,6 +52,7 @@ async def test_rc_pingpong_as_our_client(gid):
         assert await read_line(server) == "received 409600 bytes in 100 rounds"
 
 
+@pytest.mark.needs("connects_by_hand")
 async def test_rc_pingpong_as_our_server(gid):
     port = 18515
     async with child("ibv_rc_pingpong", "-e", "-g", gid.index, "-n", 100, "-p", port) as server:
