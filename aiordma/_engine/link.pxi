@@ -213,10 +213,8 @@ cdef class Link:
         cdef QueuePair qp = self.qp
         if qp.is_closing:
             return
-        if fence and qp.error is None and qp.sends.built:
-            qp.sends.submit(plan_transfer(
-                qp, abi.IBV_WR_RDMA_READ, bytearray(), new_remote(0, 0, 0), None
-            ))
+        if fence and qp.error is None and not qp.sends.ends_with_a_read():
+            qp.sends.submit(plan_closing_read(qp))
             qp.sends.ring()
         qp.failed_before_closing = qp.error is not None and qp.receives.taken == qp.receives.arrived
         qp.is_closing = True

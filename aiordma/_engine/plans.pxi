@@ -118,6 +118,23 @@ cdef inline add_transfer(Work work, local, remote):
             f"the local side has {offset} bytes and the remote side {target.length}. "
             "Slice one to the length of the other"
         )
+    if skips_empty_pieces(work):
+        drop_empty_pieces(work, first)
+
+
+cdef inline bint skips_empty_pieces(Work work) noexcept:
+    """While it is sending, siw answers an empty read with its last data, which fails the QP."""
+    return work.opcode == abi.IBV_WR_RDMA_READ and work.qp.is_iwarp
+
+
+cdef drop_empty_pieces(Work work, Py_ssize_t first):
+    cdef Py_ssize_t kept = first, i
+    for i in range(first, work.count):
+        if work.pieces[i].length:
+            work.pieces[kept] = work.pieces[i]
+            work.pieces[kept].joined = kept != first
+            kept += 1
+    work.count = kept
 
 
 cdef Work plan_send(QueuePair qp, data, imm, bint may_stage=True):
@@ -161,6 +178,13 @@ cdef inline Work plan_transfer(QueuePair qp, int opcode, local, remote, imm):
     return work
 
 
+cdef Work plan_closing_read(QueuePair qp):
+    """An empty read, which needs no key of the peer's."""
+    cdef Work work = new_work(qp, abi.IBV_WR_RDMA_READ, None)
+    work.add_piece(0, 0)
+    return work
+
+
 async def transfer_many(QueuePair qp, int opcode, pairs):
     cdef Work work = new_work(qp, opcode, None)
     cdef Py_ssize_t buffers = 0
@@ -189,7 +213,7 @@ async def transfer_many(QueuePair qp, int opcode, pairs):
 
 cdef add_pages(Work work, Pages pages):
     cdef Py_ssize_t i
-    if not pages.count:
+    if not pages.count or (not pages.nbytes and skips_empty_pieces(work)):
         return
     work.reserve(pages.count)
     offsets = pages.local_offsets.base

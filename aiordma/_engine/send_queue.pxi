@@ -72,6 +72,10 @@ cdef class SendQueue:
     cdef inline bint is_idle(self) noexcept:
         return self.retired == self.built and self.backlog.first is None
 
+    cdef inline bint ends_with_a_read(self) noexcept:
+        """Or has had no request at all."""
+        return self.reads_end == self.built and self.backlog.first is None
+
     cdef inline submit(self, Work work):
         if not work.is_claimed:
             work.claim()
@@ -127,7 +131,7 @@ cdef class SendQueue:
         self.nbytes[work.opcode] += work.nbytes
         if not work.is_zero_copy:
             work.drop_memory()
-        work.settle()  # only an empty write_many ends here
+        work.settle()  # only work with nothing to post ends here
 
     cdef inline bint can_stage(self, uint64_t size) noexcept:
         cdef uint64_t to_end = self.staging_size - self.staged % self.staging_size

@@ -132,6 +132,18 @@ async def test_a_read_is_not_done_before_its_data_is_there(qp_pair):
         assert await b.recv() == b"behind"
 
 
+async def test_empty_reads_among_others(qp_pair, local, target):
+    """siw answers an empty read wrongly if it is still answering the one before."""
+    a, _ = qp_pair
+    target.view[:] = noise(len(target))
+    sizes = [0, 1, 70, 0, 0, 60_000, 0] * 2
+    for _ in range(10):
+        local.view[:] = bytes(len(local))
+        await a.read_many((local[:size], target.remote[:size]) for size in sizes)
+        await a.read([local[:0], local[60_000:60_070], local[:0]], target.remote[60_000:60_070])
+        assert local.view[:60_071] == bytes(target.view[:60_070]) + b"\0"
+
+
 async def test_scatter_and_gather_of_any_length(qp_pair, local, target):
     a, _ = qp_pair
     parts = [local[i * 100 : i * 100 + 10 + i] for i in range(11)]
