@@ -66,11 +66,11 @@ class ConnectError(RdmaError, ConnectionError):
 
 
 class UnsupportedError(RdmaError):
-    """The device cannot do that; see its `capabilities`. Nothing was posted, and the QP is well."""
+    """The device cannot do that; see its `capabilities`. Nothing was posted, and the QP works."""
 
 
 class QueueFullError(RdmaError):
-    """`post_send` or `post_recv` found no free slot. Nothing was posted, and the QP is well."""
+    """`post_send` or `post_recv` found no free slot. Nothing was posted, and the QP works."""
 
 
 class CompletionError(RdmaError):

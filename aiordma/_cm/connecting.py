@@ -94,7 +94,7 @@ class _Dialer:
             qp = await self._dial_from(None, peer)
             if qp is not None:
                 return qp
-            # The route picked another NIC than the one asked for: leave from one of ours.
+            # The route picked another NIC than the one asked for: try that NIC's own addresses.
             for source in await own_addresses(self.runtime, self.driver, self.nic):
                 if source.version == address.version and (
                     qp := await self._dial_from(str(source), peer)
@@ -106,19 +106,19 @@ class _Dialer:
         )
 
     async def _dial_from(self, source: str | None, peer: Endpoint) -> QP | None:
-        """None if the route leaves by the wrong NIC."""
+        """Connect from `source`, or from any address. None if the route uses the wrong NIC."""
         connection = CmConnection(await new_id(self.runtime, self.driver), peer, State.NEW)
         connection.on_change = lambda _: self._changed.wake_all()
         cm_id, traffic_class = connection.id.raw, self.settings.traffic_class
         try:
             await connection.call(lambda: cm_id.resolve_address(source, peer, RESOLVE_SECONDS))
-            await self._leave(connection, State.NEW)
-            connection.check()
+            await self._wait_past(connection, State.NEW)
+            connection.raise_if_ended()
             if self.nic not in (None, cm_id.nic):
                 connection.abort()
                 return None
             await connection.call(lambda: cm_id.resolve_route(traffic_class, RESOLVE_SECONDS))
-            await self._leave(connection, State.ADDRESSED)
+            await self._wait_past(connection, State.ADDRESSED)
             return await self._handshake(connection)
         except BaseException:
             connection.abort()
@@ -127,20 +127,22 @@ class _Dialer:
     async def _handshake(self, connection: CmConnection) -> QP:
         await connection.make_qp(self.device, self.settings)
         cm_id, driver_qp = connection.id.raw, connection.control.handle.target
-        proposal = connection.proposal(self.settings)
+        proposed = connection.proposed_params(self.settings)
         try:
             await connection.call_peer(
-                lambda: cm_id.connect(driver_qp, proposal, self.private_data)
+                lambda: cm_id.connect(driver_qp, proposed, self.private_data)
             )
         except ConnectionRefusedError as error:  # siw makes its TCP connection within the call
             raise connect_error(connection.peer, NO_LISTENER, error.errno) from None
-        await self._leave(connection, State.ROUTED)
+        await self._wait_past(connection, State.ROUTED)
         answer = connection.answer
         assert answer is not None
         private_data, mtu = split_mtu_note(padded(answer.private_data, MAX_ACCEPT_DATA))
 
         def establish() -> PathParams:
-            params = connection.agreement(self.settings, answer, min(mtu, cm_id.path_mtu() or mtu))
+            params = connection.agreed_params(
+                self.settings, answer, min(mtu, cm_id.path_mtu() or mtu)
+            )
             cm_id.attach(driver_qp, params)
             cm_id.establish()
             return params
@@ -150,14 +152,15 @@ class _Dialer:
             if connection.state is State.ANSWERED:
                 connection.state, connection.was_established = State.ESTABLISHED, True
         else:
-            params = connection.agreement(self.settings, answer, None)
+            params = connection.agreed_params(self.settings, answer, None)
         if not connection.was_established:
-            connection.check()
+            connection.raise_if_ended()
         qp = connection.note_connected(params, private_data)
         ownership_of(qp).give_to_caller()
         return qp
 
-    async def _leave(self, connection: CmConnection, state: State) -> None:
+    async def _wait_past(self, connection: CmConnection, state: State) -> None:
+        """Wait for the event that ends `state`, and raise if it was a failure."""
         await self._changed.until(lambda: connection.state is not state)
         if not connection.was_established:
-            connection.check()
+            connection.raise_if_ended()

@@ -40,11 +40,11 @@ T = TypeVar("T")
 
 
 class State(enum.Enum):
-    NEW = enum.auto()
-    ADDRESSED = enum.auto()
-    ROUTED = enum.auto()
-    ANSWERED = enum.auto()
-    ACCEPTING = enum.auto()
+    NEW = enum.auto()  # a client, resolving the address
+    ADDRESSED = enum.auto()  # a client, resolving the route
+    ROUTED = enum.auto()  # a client, sending its request or waiting for the answer
+    ANSWERED = enum.auto()  # a client that has been accepted, and has yet to confirm
+    ACCEPTING = enum.auto()  # a server, until the client confirms
     ESTABLISHED = enum.auto()
     ENDED = enum.auto()
 
@@ -54,10 +54,11 @@ class State(enum.Enum):
 _STEPS: dict[tuple[State, int], State] = {
     (State.NEW, Event.ADDR_RESOLVED): State.ADDRESSED,
     (State.ADDRESSED, Event.ROUTE_RESOLVED): State.ROUTED,
-    (State.ROUTED, Event.CONNECT_RESPONSE): State.ANSWERED,  # we make the last step ourselves
+    (State.ROUTED, Event.CONNECT_RESPONSE): State.ANSWERED,  # then we call `establish`
     (State.ROUTED, Event.ESTABLISHED): State.ESTABLISHED,  # iWARP has no response
     (State.ACCEPTING, Event.ESTABLISHED): State.ESTABLISHED,
-    # The peer was quick: it connected, perhaps sent, and closed, and the close came first.
+    # The peer connected, perhaps sent, and closed before we saw the handshake finish. So that its
+    # messages are delivered, the connection is established first, and then ended by the same event.
     (State.ACCEPTING, Event.DISCONNECTED): State.ESTABLISHED,
     (State.ANSWERED, Event.DISCONNECTED): State.ESTABLISHED,
 }
@@ -91,7 +92,7 @@ def _is_servers_rejection(event: CmEvent) -> bool:
     return event.status in (REJECTED_BY_PEER, -errno.ECONNREFUSED)
 
 
-def _why(event: CmEvent) -> str:
+def _reason_for(event: CmEvent) -> str:
     if event.type != Event.REJECTED:
         detail = f": {os.strerror(-event.status)}" if event.status < 0 else ""
         return f"{ENDINGS[event.type]} ({Event(event.type).name}{detail})"
@@ -112,12 +113,18 @@ def connect_error(peer: Endpoint, why: str, code: int | None, data: bytes = b"")
 
 
 class CmConnection:
-    """One rdma_cm id, and from `make_qp` on its QP, which then owns it.
+    """The state of one rdma_cm id, at either end, from its first event until it is destroyed.
+
+    `connecting` and `listening` make the calls; this follows the events. Once `make_qp` has given
+    it a QP, the two end together: an ending event fails the QP, and destroying the QP destroys
+    the id.
 
     Attributes:
         answer: The event that brought the server's private data.
-        was_established: It stays true when the connection ends.
+        was_established: Whether it got that far, even if it has ended since.
         needs_fence: Whether an orderly close must first read from the peer; see `Link`.
+        error: Why it has ended; None if it has not.
+        on_change: Called after each change of `state`.
     """
 
     def __init__(self, cm_id: Id, peer: Endpoint, state: State) -> None:
@@ -131,62 +138,63 @@ class CmConnection:
         self.on_change: Callable[[CmConnection], object] = lambda _: None
         self._dispatcher = cm_id.dispatcher
         self._own_device: Device | None = None
-        cm_id.handler = self.handle
+        cm_id.handler = self.on_event
 
     @property
     def control(self) -> QpControl:
         assert self.qp is not None
         return control_of(self.qp)
 
-    def check(self) -> None:
+    def raise_if_ended(self) -> None:
         if self.error is not None:
             raise self.error
 
     async def call(self, function: Callable[[], T]) -> T:
-        """Make calls on the id, off the loop. If they fail because it has ended, raise why."""
-        self.check()
+        """Run blocking rdma_cm calls on a worker. If the connection has ended, raise its error."""
+        self.raise_if_ended()
         try:
             return await self._dispatcher.runtime.workers.run(self._dispatcher.lane, function)
         except OSError:
-            self.check()
+            self.raise_if_ended()
             raise
 
     async def call_peer(self, function: Callable[[], object]) -> None:
         """As `call`, for a call that may wait for the peer. Cancelling does not wait for it."""
-        self.check()
+        self.raise_if_ended()
         job = Job(self._dispatcher.runtime.reactor, function)
         job.start(self._dispatcher.waiting_lane)
         await job.wait()
         if job.error is not None:
-            self.check()
+            self.raise_if_ended()
             job.result()
 
     async def make_qp(self, device: Device | None, settings: QPSettings) -> QP:
-        """After an exception, the caller aborts the connection."""
-        self.check()
+        """Create its QP, and a `Device` if none is given. On an error the caller must `abort`."""
+        self.raise_if_ended()
         runtime, driver = self._dispatcher.runtime, self._dispatcher.driver
         nic, port, local = self.id.raw.nic or "", self.id.raw.port, self.id.raw.local
         if device is None:
             device = self._own_device = await open_on(runtime, driver, nic, port)
             ownership_of(device).give_to_library()
-            self.check()
+            self.raise_if_ended()
         qp = self.qp = await create_qp(device, domain_of(device), settings, port)
         ownership_of(qp).give_to_library()
         if self._own_device is not None:
             ownership_of(qp).own(ownership_of(self._own_device))
-        self.check()
+        self.raise_if_ended()
         qp.peer, qp.local = self.peer, local
         self.control.cm = self
         # The id goes first: on iWARP, destroying a connected QP resets the connection.
         self.id.handle.use(self.control.handle)
         return qp
 
-    def proposal(self, settings: QPSettings) -> PathParams:
+    def proposed_params(self, settings: QPSettings) -> PathParams:
+        """What this end can do: the user's settings, within the NIC's limits."""
         return settings.path_params(self.control.domain.capabilities, self.control.port.mtu)
 
-    def agreement(self, settings: QPSettings, theirs: CmEvent, mtu: int | None) -> PathParams:
+    def agreed_params(self, settings: QPSettings, theirs: CmEvent, mtu: int | None) -> PathParams:
         """What both sides can do, given the peer's event and the MTU that it allows."""
-        ours = self.proposal(settings)
+        ours = self.proposed_params(settings)
         return replace(
             ours,
             mtu=min(ours.mtu, mtu or MTUS[-1]),
@@ -202,7 +210,7 @@ class CmConnection:
         return self.qp
 
     def disconnect(self) -> bool:
-        """On iWARP only a disconnect that runs its course is an orderly close."""
+        """Start a graceful disconnect and return True, on iWARP. Elsewhere a destroy is enough."""
         if not self._is_iwarp or self.state is not State.ESTABLISHED:
             return False
         Job(self._dispatcher.runtime.reactor, self.id.raw.disconnect).start(self._dispatcher.lane)
@@ -210,16 +218,16 @@ class CmConnection:
 
     def abort(self) -> None:
         self.on_change = lambda _: None
-        self._end(ConnectError("the connection was given up"))
+        self._fail(ConnectError("the connection was given up"))
         for resource in self.qp, self._own_device:
             if resource is not None:
                 resource.abort()
 
     def on_qp_destroyed(self) -> None:
-        cause = self.control.link.error
-        self._end(ConnectError(f"the connection to {self.peer.host} failed: {cause}"))
+        error = self.control.link.error
+        self._fail(ConnectError(f"the connection to {self.peer.host} failed: {error}"))
 
-    def handle(self, event: CmEvent) -> None:
+    def on_event(self, event: CmEvent) -> None:
         if step := _STEPS.get((self.state, event.type)):
             if self.state is State.ROUTED:
                 self.answer = event
@@ -228,7 +236,7 @@ class CmConnection:
             self.on_change(self)
         if event.type in ENDINGS and self.state is not State.ENDED:
             error = self._error_for(event)
-            self._end(error)
+            self._fail(error)
             if self.qp is not None:
                 self.control.link.on_disconnected(error)
 
@@ -241,7 +249,7 @@ class CmConnection:
             data = event.private_data
             if _is_servers_rejection(event):
                 data = padded(data, MAX_REJECT_DATA)
-            return connect_error(self.peer, _why(event), _ERRNOS.get(event.type), data)
+            return connect_error(self.peer, _reason_for(event), _ERRNOS.get(event.type), data)
         where = f"{self.peer.host} port {self.peer.port}"
         if event.type == Event.DISCONNECTED:
             message = f"the peer at {where} closed the connection, or its process ended"
@@ -250,12 +258,12 @@ class CmConnection:
             return PeerClosedError(message)
         if event.type == Event.DEVICE_REMOVAL:
             return removal_error(event.id.nic)
-        return ConnectionLostError(f"the connection to {where} was lost: {_why(event)}.")
+        return ConnectionLostError(f"the connection to {where} was lost: {_reason_for(event)}.")
 
-    def _end(self, error: RdmaError) -> None:
+    def _fail(self, error: RdmaError) -> None:
         if self.state is State.ENDED:
             return
-        # On iWARP, an id cannot be destroyed until its request has been answered.
+        # On iWARP, destroying an id blocks until its request has been answered.
         awaits_peer = self.state is State.ROUTED and self.qp is not None
         self.state, self.error = State.ENDED, error
         self.id.destroy(self._dispatcher.waiting_lane if awaits_peer else None)
@@ -265,7 +273,7 @@ class CmConnection:
 def choose_device(
     device: Device | str | None, settings: QPSettings
 ) -> tuple[Device | None, Driver, str | None]:
-    """For a `device=`: the Device to share, if any; the driver; and the NIC, if it is fixed."""
+    """Resolve `device=` to the `Device` to share or None, the driver, and the NIC or None."""
     if device is None and settings.cq is not None:
         device = settings.cq.device
     if not isinstance(device, Device):

@@ -56,7 +56,7 @@ class Id:
 
 
 class CmDispatcher:
-    """Open while it has ids. It gives each event to its id's handler.
+    """Gives each event of a loop's rdma_cm channel to its id's handler. Closes with its last id.
 
     Attributes:
         lane: Where the driver's calls run.
@@ -72,7 +72,8 @@ class CmDispatcher:
         self.ids: dict[CmId, Id] = {}
         self.users: set[Id] = set()  # also those that are being created
         runtime.loop.add_reader(channel.target.fd, self._read_events)
-        # Even a listener with no connection holds its device open, through librdmacm.
+        # Watch for removals even with no connection: through librdmacm, a listener holds its
+        # device open.
         self._removals = driver.watch_removals(runtime.loop, lambda _: None)
         runtime.shared[driver] = self
 
@@ -88,7 +89,7 @@ class CmDispatcher:
                 self._removals.cancel()
 
     def _read_events(self) -> None:
-        # One at a time: an event fetched ahead could be for an id that its forerunner destroys.
+        # One at a time: an event fetched ahead could be for an id that an earlier one destroys.
         for _ in range(EVENTS_PER_TURN):
             if not self.users or (event := self.channel.target.get_event()) is None:
                 return
@@ -98,7 +99,7 @@ class CmDispatcher:
                 continue
             nic = event.id.nic if event.type == CmEventType.DEVICE_REMOVAL else None
             if adapter := self.runtime.shared.get((self.driver, nic)):
-                adapter.remove()
+                adapter.fail_as_removed()
             if not target.handle.is_doomed:
                 target.handler(event)
 

@@ -31,11 +31,11 @@ class ConnectRequest:
         self._on_answer = on_answer
 
     def accept(self, private_data: bytes = b"") -> None:
-        """Accept, with up to 196 bytes for the client."""
+        """Accept, with up to 196 bytes for the client. More raises `ValueError`."""
         self._on_answer(Answer(True, checked_private_data(private_data, MAX_ACCEPT_DATA)))
 
     def reject(self, private_data: bytes = b"") -> None:
-        """Reject, with up to 148 bytes for the client's `ConnectError`."""
+        """Reject, with up to 148 bytes for its `ConnectError`. More raises `ValueError`."""
         self._on_answer(Answer(False, checked_private_data(private_data, MAX_REJECT_DATA)))
 
 
@@ -57,7 +57,7 @@ class Listener(Resource):
 
     @factory
     async def accept(self) -> QP:
-        """The next connection. Cancelling loses none.
+        """Wait for the next connection, and return its QP. Cancelling loses none.
 
         Raises:
             ClosedError: The listener is closed.
@@ -98,7 +98,7 @@ async def listen(
 
     Args:
         host: A name or an address. None is every RDMA port, over IPv4 and IPv6. `localhost` binds
-            an address of a local RDMA port, and turns other hosts away.
+            an address of a local RDMA port, and rejects other hosts.
         port: 0 or None picks a free one; see `Listener.port`.
         device: A `Device` for all connections, whose peers can then all reach its regions; or a
             name as for `open_device`. Without a `Device`, each QP gets its own.

@@ -137,9 +137,10 @@ class CmListener(Resource):
         elif event.type == CmEventType.DEVICE_REMOVAL:
             self._ownership.fail(removal_error(event.id.nic))
         elif event.type == CmEventType.ADDR_CHANGE and not self._is_binding:
-            # The id stays bound to the old port. Its connections are lost too, and hold its number.
+            # The id stays bound to the old NIC port, so bind anew. Its connections are lost too,
+            # and must end first, as they hold the same port number.
             for connection in list(self._connections):
-                connection.handle(event)
+                connection.on_event(event)
             self._unbind()
             self._is_binding = True
             self._runtime.loop.spawn(self._bind_again, lambda: None)
@@ -177,7 +178,7 @@ class CmListener(Resource):
 
         def accept() -> PathParams:
             their_mtu = cm_id.path_mtu()
-            params = connection.agreement(self._settings, request, their_mtu)
+            params = connection.agreed_params(self._settings, request, their_mtu)
             data = with_mtu_note(reply, params.mtu) if params.mtu < (their_mtu or 0) else reply
             driver_qp = connection.control.handle.target
             cm_id.attach(driver_qp, params)
@@ -237,7 +238,7 @@ async def bind(
     backlog: int,
     screen: Screen,
 ) -> CmListener:
-    """The caller must own the listener."""
+    """Start listening. The caller must close the listener, or make it part of a resource."""
     port = port_number(port, 0)
     backlog = whole_number("backlog", backlog, 1, 1 << 20)
     address, *_ = await resolve(current_runtime(), "" if host is None else host, RdmaError)

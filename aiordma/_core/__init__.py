@@ -10,7 +10,7 @@ from .inventory import DeviceInfo, describe_nic, list_devices, port_addresses
 from .options import QPOptions, QPSettings, TransportOptions
 from .pins import SMALLEST_PIECE, Pin, Pins
 from .qp import QP, Pool, QPStats, control_of, link_of
-from .qp_control import QpControl, shut_down
+from .qp_control import QpControl, aclose_links
 from .qp_setup import create_qp
 from .region import Region
 
@@ -35,6 +35,7 @@ __all__ = [
     "QpControl",
     "Region",
     "TransportOptions",
+    "aclose_links",
     "control_of",
     "create_qp",
     "describe_nic",
@@ -46,6 +47,5 @@ __all__ = [
     "open_on",
     "port_addresses",
     "removal_error",
-    "shut_down",
     "state_of",
 ]

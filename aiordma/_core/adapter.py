@@ -23,7 +23,7 @@ _QP_FAULTS: dict[int, tuple[Status, str]] = {
 
 
 class Adapter:
-    """Open for as long as it has users.
+    """One NIC, shared by all of a loop's `Device`s on it. It closes with its last user.
 
     Attributes:
         lane: Where the driver's control calls run.
@@ -105,7 +105,7 @@ class Adapter:
             try:
                 event = self.context.get_async_event()
             except OSError:
-                self.remove()
+                self.fail_as_removed()
                 return
             if event is None:
                 return
@@ -113,7 +113,7 @@ class Adapter:
 
     def _handle(self, kind: int, handle: int) -> None:
         if kind == AsyncEvent.DEVICE_FATAL:
-            self.remove()
+            self.fail_as_removed()
         elif kind == AsyncEvent.CQ_ERR and (cq := self.cqs.get(handle)):
             cq.count_async_event()
             cq.fail(
@@ -131,10 +131,10 @@ class Adapter:
 
     def _on_removal(self, name: str) -> None:
         if name == self.context.name:
-            self.remove()
+            self.fail_as_removed()
 
-    def remove(self) -> None:
-        """Fail every user, which closes the context: the kernel's removal waits for that."""
+    def fail_as_removed(self) -> None:
+        """The NIC is gone: fail every user. That closes the context, which the kernel awaits."""
         self.is_removed = True
         self._stop_sharing()
         for ownership in list(self._users.values()):

@@ -10,7 +10,7 @@ from .._errors import ClosedError, RdmaError
 from .._runtime import Handle, Resource, ownership_of
 from .diagnosis import explained
 from .domain import Domain
-from .qp_control import shut_down
+from .qp_control import aclose_links
 
 if TYPE_CHECKING:
     from .device import Device
@@ -105,7 +105,7 @@ class CQ(Resource):
         return f"<CQ of {self.size} entries on {self.device.name}>"
 
     async def _flush(self, after_error: bool) -> None:
-        await shut_down([link for link in self._state.reservations if link.has_qp])
+        await aclose_links([link for link in self._state.reservations if link.has_qp])
 
     def _fail(self, error: RdmaError) -> None:
         self._state.destroy(error)

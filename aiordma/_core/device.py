@@ -17,7 +17,7 @@ from .inventory import nics_to_try
 from .options import QPOptions, QPSettings
 from .pins import Span, span_of, whole_pages
 from .qp import QP
-from .qp_control import shut_down
+from .qp_control import aclose_links
 from .qp_setup import create_qp
 from .region import Region, checked_access
 
@@ -47,11 +47,14 @@ class Device(Resource):
 
     @factory
     async def register(self, buffer: Any, *, access: Access = LOCAL_ONLY) -> Region:
-        """Pin a C-contiguous buffer where it is. Cancelling waits for that, and undoes it.
+        """Register a C-contiguous buffer in place, which pins it.
+
+        Cancelling waits for the registration to finish, and undoes it.
 
         Raises:
             ValueError: It is empty, not contiguous, or read-only with write access asked for.
             RdmaError: It cannot be pinned, most often for the locked-memory limit.
+            ClosedError: The device is closed.
         """
         await self._begin()
         view = byte_view(buffer)
@@ -74,7 +77,7 @@ class Device(Resource):
 
         `owner` is whatever keeps that memory alive; it is held until the region closes. The CPU
         never touches the memory, so the region has no `view`. Say `readonly` if the memory is.
-        It raises and is cancelled as `register`.
+        Errors and cancellation are as for `register`.
         """
         addr = whole_number("addr", addr, 1, (1 << 64) - 1)
         nbytes = byte_count("nbytes", nbytes, 1)
@@ -86,24 +89,24 @@ class Device(Resource):
     async def alloc(self, nbytes: int | str, *, access: Access = LOCAL_ONLY) -> Region:
         """Allocate zeroed, page-aligned memory and register it. `region.view` is its bytes.
 
-        It raises and is cancelled as `register`.
+        Errors and cancellation are as for `register`.
         """
         return await self.register(whole_pages(byte_count("nbytes", nbytes, 1)), access=access)
 
     @factory
     async def create_cq(self, *, size: int = 4096) -> CQ:
-        """A CQ for several QPs to share. Each reserves `send_depth + recv_depth` of `size`.
+        """Create a CQ for several QPs. Each reserves `send_depth + recv_depth` of `size`.
 
-        Raises `RdmaError` if the NIC or the host lacks the resources. Cancelling leaves nothing.
+        Raises `RdmaError` if the NIC or the host lacks the resources. Cancelling undoes it.
         """
         await self._begin()
         return await create_cq(self, self._domain, size)
 
     @factory
     async def create_qp(self, **options: Unpack[QPOptions]) -> QP:
-        """A QP to connect by hand: swap `qp.address` with the peer, then `qp.connect`.
+        """Create a QP to connect by hand: swap `qp.address` with the peer, then `qp.connect`.
 
-        Raises `RdmaError` if the NIC or the host lacks the resources. Cancelling leaves nothing.
+        Raises `RdmaError` if the NIC or the host lacks the resources. Cancelling undoes it.
         """
         settings = QPSettings.of(options)
         await self._begin()
@@ -136,8 +139,10 @@ class Device(Resource):
         )
 
     async def _flush(self, after_error: bool) -> None:
-        await shut_down(list(self._domain.links))
-        await self._ownership.flush_last_dependents()  # its regions, so as to unpin off the loop
+        await aclose_links(list(self._domain.links))
+        await (
+            self._ownership.flush_last_dependents()
+        )  # its regions; `abort` would unpin on the loop
 
     def _fail(self, error: RdmaError) -> None:
         self._domain.destroy(self._domain.error or error)
@@ -153,7 +158,7 @@ def domain_of(device: Device) -> Domain:
 async def open_on(
     runtime: Runtime, driver: Driver, name: str, port: int, pkey_index: int = 0
 ) -> Device:
-    """A new protection domain on that NIC."""
+    """Open a `Device`, which is a new protection domain, on that NIC."""
     adapter = await Adapter.open(runtime, driver, name, user := object())
     try:
         pd = Handle[Pd](

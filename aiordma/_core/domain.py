@@ -11,7 +11,7 @@ from .pins import Pins
 
 
 class Domain:
-    """A region serves the QPs that have the same domain.
+    """A protection domain. Its QPs can use its regions, and no others.
 
     Attributes:
         links: Its QPs that have not been destroyed.
@@ -36,7 +36,7 @@ class Domain:
             raise copy.copy(self.error)
 
     def destroy(self, error: RdmaError) -> None:
-        """Give it back to the kernel, once all that was made on it has gone."""
+        """Refuse further use with `error`, and deallocate the PD once its users are gone."""
         self.error = error
         if not self._is_destroyed:
             self._is_destroyed = True

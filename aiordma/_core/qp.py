@@ -148,6 +148,7 @@ class QP(QueuePair, Resource):
         Raises:
             ConnectError: The NIC has no route to that address.
             UnsupportedError: The device is iWARP, which connects only through rdma_cm.
+            RdmaError: The QP is connected already, has failed or is closed.
         """
         if not isinstance(address, QPAddress):
             raise TypeError(f"expected a QPAddress, not {type(address).__name__}")
@@ -213,7 +214,7 @@ class QP(QueuePair, Resource):
         return f"<QP {self.qp_num} on {self.device.name}{peer}>"
 
     async def _flush(self, after_error: bool) -> None:
-        await self._link.shut_down(self._settings.cancel_grace)
+        await self._link.aclose(self._settings.cancel_grace)
         await super()._flush(after_error)
 
     def _fail(self, error: RdmaError) -> None:

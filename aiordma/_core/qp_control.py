@@ -18,14 +18,20 @@ class CmSide(Protocol):
     needs_fence: bool
 
     def disconnect(self) -> bool:
-        """Begin an orderly close. True if the QP will fail when it is complete."""
+        """Begin a graceful disconnect, if one is needed. If True, its end fails the QP."""
 
     def on_qp_destroyed(self) -> None:
         """The QP is about to be destroyed."""
 
 
 class QpControl:
-    """The engine calls this, and the answers go to the `Link`."""
+    """Makes one QP's blocking calls for the engine, which lies below the worker threads.
+
+    `move_to_error` and `destroy` return at once, and report to the `Link` when they are done.
+
+    Attributes:
+        cm: Its rdma_cm connection; None if it is connected by hand.
+    """
 
     def __init__(
         self, domain: Domain, link: Link, handle: Handle[DriverQp], pool: Pin, port: PortInfo
@@ -48,14 +54,15 @@ class QpControl:
         return self.cm is not None and self.cm.needs_fence
 
     def was_connected_by_owner(self) -> bool:
-        """Only a borrowed QP can be connected behind our back."""
+        """Whether another library has connected it. Overridden for QPs adopted from pyverbs."""
         return False
 
     def read_events(self) -> None:
-        """An asynchronous event may say why the QP has failed."""
+        """Handle the device's asynchronous events now: one may say why the QP has failed."""
         self.domain.adapter.read_events()
 
     def move_to_error(self) -> None:
+        """Start moving the QP to the error state, in which the NIC flushes its posted work."""
         job = Job(self.domain.runtime.reactor, self.handle.target.to_error)
         job.start(self.domain.adapter.lane)
         job.then(lambda: self.link.on_error_state(job.error is None))
@@ -64,17 +71,17 @@ class QpControl:
         self.link.start_closing(fence=self.needs_fence)
 
     def disconnect(self) -> bool:
-        """True if `is_disconnected` is worth waiting for."""
+        """Begin a graceful disconnect, on iWARP. If True, wait for `is_disconnected`."""
         return self.cm is not None and self.cm.disconnect()
 
     def is_disconnected(self) -> bool:
         return self.link.error is not None
 
-    async def shut_down(self, seconds: float) -> None:
-        await shut_down([self.link], seconds)
+    async def aclose(self, seconds: float) -> None:
+        await aclose_links([self.link], seconds)
 
     def destroy(self, memory: object) -> None:
-        """`memory` is what the NIC may touch until the QP has gone."""
+        """Start destroying the QP. `memory`, which the NIC may touch, is held until it is gone."""
         del self.domain.adapter.links[self.handle.target.handle]
         self.handle.keep = memory
         if self.cm is not None:
@@ -84,6 +91,7 @@ class QpControl:
         self.handle.job.then(self._on_destroyed)
 
     def finish_destroying(self) -> None:
+        """After `destroy`: block until the QP is gone."""
         self.handle.finish()
 
     def _on_destroyed(self) -> None:
@@ -91,10 +99,11 @@ class QpControl:
         self.link.on_destroyed()
 
 
-async def shut_down(links: Sequence[Link], seconds: float | None = None) -> None:
-    """Close QPs in good order, side by side, so that the wait is one grace and not many.
+async def aclose_links(links: Sequence[Link], seconds: float | None = None) -> None:
+    """Close QPs in good order: wait for their sends, disconnect them, and destroy them.
 
-    What they have sent has `seconds` to arrive; by default, the longest `cancel_grace`.
+    Each step has one deadline for all the QPs. The sends get `seconds`; by default, like the
+    disconnects, the longest `cancel_grace`.
     """
     links = [link for link in links if not link.is_destroyed]
     grace = max((link.cancel_grace for link in links), default=0)

@@ -20,7 +20,7 @@ class Region(Memory, Resource):
     """Memory that the NIC may use, from `Device.register`, `register_address` or `alloc`.
 
     `region[start:stop]` is a `RegionSlice`; indices count bytes. Closing waits up to a second for
-    work that uses it, aborts the QPs that still do, and kills the rkey.
+    work that uses it, aborts the QPs that still do, and invalidates the rkey.
 
     Attributes:
         device: The device that it is registered on.
@@ -68,6 +68,7 @@ class Region(Memory, Resource):
         self._ownership.depend_on(ownership_of(device), last=True)
 
     def _abort_users(self) -> None:
+        """Take no new work, and abort the connections and QPs that still use the memory."""
         self._refuse_work()
         self._recall_loans()
         for link in list(self._domain.links) if self._uses else ():

@@ -1,4 +1,7 @@
-# The drain. docs/completions.md shows the race behind each of its rules.
+# The drain: from a completion channel's fd to each completion's QP.
+#
+# An event disarms its CQ and puts it on the reactor's active list. Each tick then gives it a
+# `turn`, until it is empty and armed again. "Rule N" is in docs/completions.md, with its race.
 
 # A wr_id, from the top: a 12-bit tag, the QP's token (30), the queue (1), a sequence number (21).
 # A token recurs only after 2**30 QPs, so what a destroyed QP left in the CQ matches nothing.
@@ -22,7 +25,7 @@ cdef class CompletionChannel:
     cdef Reactor reactor
     cdef object channel
     cdef set cqs
-    cdef Py_ssize_t armed
+    cdef Py_ssize_t armed  # how many of those are armed
     cdef bint is_watched
 
     def __init__(self, Reactor reactor not None, channel):
@@ -45,9 +48,9 @@ cdef class CompletionChannel:
                 cq.events_fetched += 1
                 driver_cq.ack_event()  # rule 5
                 cq.set_armed(False)
-                cq.need_turn(False)  # rule 1: also if it will find nothing
-                # Only an armed CQ raises an event, so this spares the read that ends in EAGAIN.
-                # Were one left, the fd would still be readable.
+                cq.need_turn(False)  # rule 1; the tick below gives the turn
+                # With no CQ armed there should be no more events, so skip the read that would end
+                # in EAGAIN. If one is left after all, the loop calls us again.
                 if not self.armed:
                     break
         except OSError as error:
@@ -61,14 +64,18 @@ cdef class CompletionChannel:
 
 
 cdef class CompletionQueue:
+    """Polls and arms one CQ, and passes each completion to its QP."""
+
     cdef Reactor reactor
     cdef CompletionChannel channel
     cdef DriverCq driver_cq  # None once closed or failed
     cdef dict qps
     cdef QueuePair recent_qp
     cdef bint is_armed, turn_is_pending, is_dispatching
-    cdef int64_t window  # the longest that it may be; `renew_window` fits it to the traffic
-    cdef int64_t fitted_window, window_ends, last_entry
+    # Busy polling, in nanoseconds: after a completion, it is polled for a while before it is armed.
+    cdef int64_t window         # the limit: the largest `busy_poll` of any QP that has used it
+    cdef int64_t fitted_window  # the length in use, which `renew_window` fits to the traffic
+    cdef int64_t window_ends, last_entry
     cdef readonly object error
     cdef readonly uint64_t events_fetched
     cdef readonly uint64_t arms, completions
@@ -83,6 +90,7 @@ cdef class CompletionQueue:
         self.need_turn()
 
     cdef inline need_turn(self, bint schedule=True):
+        """Have the reactor's next tick call `turn`. With `schedule`, see that there is a tick."""
         if not self.turn_is_pending:
             self.turn_is_pending = True
             self.reactor.active.append(self)
@@ -148,7 +156,11 @@ cdef class CompletionQueue:
         return count
 
     cdef inline void renew_window(self) noexcept:
-        """Widen it to a gap that it could have bridged; narrow it after one that it could not."""
+        """Restart the busy-poll window, and fit it to the gap since the last completion.
+
+        A gap past the limit halves it, as polling was useless. A gap that a longer window would
+        have covered raises it to twice that gap.
+        """
         cdef int64_t now = monotonic_ns()
         cdef int64_t gap = now - self.last_entry
         if gap > self.window:
@@ -159,7 +171,7 @@ cdef class CompletionQueue:
         self.window_ends = now + self.fitted_window
 
     cdef inline dispatch(self, abi.ibv_wc* entry):
-        """Rule 3: the wr_id alone says whose it is."""
+        """Pass a completion to its QP, found by the wr_id alone (rule 3)."""
         cdef uint32_t token = (entry.wr_id >> TOKEN_SHIFT) & TOKEN_MASK
         cdef QueuePair qp = self.recent_qp
         if entry.wr_id >> TAG_SHIFT != WR_TAG:
@@ -169,13 +181,14 @@ cdef class CompletionQueue:
             qp = self.recent_qp = self.qps.get(token)
             if qp is None:
                 return
-        if entry.status == abi.IBV_WC_SUCCESS or not qp.holds_back(entry):
+        if entry.status == abi.IBV_WC_SUCCESS or not qp.defers_flush(entry):
             qp.complete(entry)
 
     def on_foreign(self, entry):
-        """The `ibv_wc` of work that we did not post, which only a borrowed CQ has."""
+        """Take the `ibv_wc` of another library's work. Overridden for CQs adopted from pyverbs."""
 
     def busy_poll(self, double seconds):
+        """Raise the limit of the busy-poll window to `seconds`."""
         self.window = max(self.window, <int64_t>(seconds * 1e9))
 
     cdef attach(self, QueuePair qp):
@@ -193,7 +206,7 @@ cdef class CompletionQueue:
         ))
 
     def fail(self, error):
-        """No completion will come any more."""
+        """Stop polling for good, and destroy its QPs, whose work could never complete."""
         if self.error is None:
             self.error = error
         self.driver_cq = None
@@ -203,10 +216,10 @@ cdef class CompletionQueue:
             (<QueuePair>qp).link.destroy(error)
 
     def count_async_event(self):
-        """The driver acknowledges these as it fetches them."""
+        """Count a CQ error event. The driver acknowledged it on fetching it."""
         self.events_fetched += 1
 
     def drain(self):
-        """Dispatch all that is there now, as a posting task may."""
+        """Poll until it is empty, without arming. Safe to call outside a turn."""
         while self.poll_once():
             pass

@@ -16,7 +16,7 @@ cdef class Link:
     # Sending and receiving, for a protocol that has no task of its own.
 
     def push(self, bytes data not None):
-        """Send in turn, with nobody waiting. The caller bounds how many; `on_end` tells failure."""
+        """Queue a send without waiting. The queue has no limit; a failure goes to `on_end`."""
         cdef QueuePair qp = self.qp
         if qp.error is not None or qp.is_closing:
             return
@@ -61,7 +61,7 @@ cdef class Link:
         return part.memory().peer_can_read and self.can_use(part)
 
     def wait_queue(self):
-        """A queue for tasks that wait for a message. The first may poll for it."""
+        """Make a queue for tasks that await a message. Its first may spin on the receive CQ."""
         return WaitQueue(self.qp.reactor, self.qp.receives.cq)
 
     def poll(self):
@@ -177,11 +177,12 @@ cdef class Link:
             self.destroy_soon(error)
 
     def stop_awaiting_cause(self):
+        """`CAUSE_SECONDS` have passed: fail the flushed work, explained or not."""
         self.qp.control.read_events()
         self.qp.fail(completion_error("the QP", abi.IBV_WC_WR_FLUSH_ERR, 0, True), UNEXPLAINED)
 
     def on_error_state(self, bint is_reached):
-        """The answer to `QpControl.move_to_error`."""
+        """`QpControl.move_to_error` is done: give the NIC a bounded time to flush the work."""
         cdef QueuePair qp = self.qp
         if qp.driver_qp is None:
             return
@@ -195,12 +196,13 @@ cdef class Link:
         qp.note_progress()
 
     def stop_flushing(self):
+        """`FLUSH_SECONDS` have passed: destroy the QP if the NIC has not flushed all its work."""
         self.poll()  # the loop may merely have been busy
         if self.qp.has_work():
             self.destroy_soon(self.qp.error)
 
     def abort(self, error):
-        """Destroy an open QP, but first take what has arrived: some NICs would delete that."""
+        """Poll, and then destroy the QP. Some NICs delete its completions when it is destroyed."""
         self.qp.fail(error, EXPLAINED)
         self.poll()
         self.destroy(error)
@@ -208,8 +210,11 @@ cdef class Link:
     # Closing.
 
     def start_closing(self, bint fence=False):
-        """Take no more work. A `fence` is a last, empty read, which completes only when the peer
-        has all that was sent: on iWARP, a send's own completion does not show that."""
+        """Take no more work, and discard what arrives.
+
+        With `fence`, post a last, empty read, which completes only when the peer has all that was
+        sent. On iWARP a send's own completion does not show that.
+        """
         cdef QueuePair qp = self.qp
         if qp.is_closing:
             return
@@ -222,9 +227,9 @@ cdef class Link:
         qp.receives.discard()
         qp.need_delivery()
 
-    def shut_down(self, seconds):
+    def aclose(self, seconds):
         """Await this to close in good order, giving what was sent `seconds` to arrive."""
-        return self.qp.control.shut_down(seconds)
+        return self.qp.control.aclose(seconds)
 
     def destroy_soon(self, error, then=None):
         """Have the QP destroyed off the loop. After that its work fails, and `then` is called."""
@@ -243,7 +248,7 @@ cdef class Link:
         qp.control.destroy([qp.pool, *[(<Work>work).memory() for work in self.unfinished()]])
 
     def destroy(self, error):
-        """End all work at once. This blocks for one verb if the NIC can reach the user's memory."""
+        """Destroy the QP and fail its work now. Blocks if the NIC can reach the user's memory."""
         self.destroy_soon(error)
         if not self.is_destroyed:
             if self.pins.is_exposed or any([(<Work>w).exposes_memory for w in self.unfinished()]):
@@ -251,7 +256,7 @@ cdef class Link:
             self.on_destroyed()
 
     def on_destroyed(self):
-        """The answer to `QpControl.destroy`."""
+        """`QpControl.destroy` is done: fail the remaining work, and release its buffers."""
         cdef QueuePair qp = self.qp
         if self.is_destroyed:
             return
@@ -267,7 +272,7 @@ cdef class Link:
             callback()
 
     def drop_pool(self):
-        """After `start_closing` and `destroy`, when nothing reads the ring any more."""
+        """Release the ring and the staging area. Only after `start_closing` and `destroy`."""
         self.qp.pool = None
 
 

@@ -91,21 +91,24 @@ cdef class QueuePair:
     async def read(self, local, remote):
         """Fill `local` (a writable buffer, a region slice, or a list) from `remote`.
 
-        Raises as `write`. Cancelling waits until the NIC has stopped filling `local`.
+        Raises as `write`. Cancelling waits until the NIC has stopped filling `local`, and after
+        `cancel_grace` aborts the QP.
         """
         await plan_transfer(self, abi.IBV_WR_RDMA_READ, local, remote, None)
 
     async def write_many(self, pairs):
         """`write` any number of `(local, remote)` pairs, or `Pages`, with one wake-up.
 
-        Every pair is checked first. After an error or a cancellation, some may have been written.
+        Every pair is checked first, and it raises as `write`. After an error or a cancellation,
+        some may have been written.
         """
         await transfer_many(self, abi.IBV_WR_RDMA_WRITE, pairs)
 
     async def read_many(self, pairs):
         """`read` any number of `(local, remote)` pairs, or `Pages`, with one wake-up.
 
-        Every pair is checked first. After an error or a cancellation, some may have been read.
+        Every pair is checked first, and it raises as `read`. After an error or a cancellation,
+        some may have been read.
         """
         await transfer_many(self, abi.IBV_WR_RDMA_READ, pairs)
 
@@ -124,7 +127,7 @@ cdef class QueuePair:
     async def compare_swap(self, remote, expected, new):
         """Store `new` at `remote` if it holds `expected`, atomically; return what it held.
 
-        Raises and is cancelled as `fetch_add`.
+        Errors and cancellation are as for `fetch_add`.
         """
         cdef Work work = plan_atomic(
             self, abi.IBV_WR_ATOMIC_CMP_AND_SWP, remote, operand_of(expected, "expected"),
@@ -134,7 +137,7 @@ cdef class QueuePair:
         return work.old_value
 
     async def recv(self):
-        """The next message's bytes. Cancelling loses nothing.
+        """Wait for the next message, and return its bytes. Cancelling loses nothing.
 
         After a disconnect it delivers all that arrived, then raises `PeerClosedError`. If a write
         with immediate is next, it raises `RdmaError` and leaves that for `recv_message`.
@@ -143,7 +146,7 @@ cdef class QueuePair:
         wait = queue.first_wait()
         while wait is not None:
             await wait
-            wait = None if queue.has_news() else queue.receivers.wait()
+            wait = None if queue.is_readable() else queue.receivers.wait()
         cdef Arrival* arrival = queue.peek()
         if arrival.is_write:
             queue.receivers.wake_one()
@@ -151,12 +154,15 @@ cdef class QueuePair:
         return queue.take(arrival)
 
     async def recv_message(self):
-        """The next `Message`: a send, or a write with immediate. Otherwise as `recv`."""
+        """Wait for the next send or write with immediate, and return it as a `Message`.
+
+        Errors and cancellation are as for `recv`.
+        """
         cdef RecvQueue queue = self.receives
         wait = queue.first_wait()
         while wait is not None:
             await wait
-            wait = None if queue.has_news() else queue.receivers.wait()
+            wait = None if queue.is_readable() else queue.receivers.wait()
         cdef Message message = Message.__new__(Message)
         cdef Arrival* arrival = queue.peek()
         message.is_write = arrival.is_write
@@ -168,7 +174,7 @@ cdef class QueuePair:
     def post_send(self, data, *, imm=None):
         """Post a send now, and return its `Pending`. Leave the buffer alone until that is done.
 
-        Raises `QueueFullError` instead of waiting for a slot.
+        Raises as `send`, and `QueueFullError` instead of waiting for a slot.
         """
         cdef SendQueue queue = self.sends
         cdef Work work = plan_send(self, data, imm)
@@ -239,9 +245,12 @@ cdef class QueuePair:
             if self.error is not None:
                 self.note_progress()
 
-    cdef bint holds_back(self, abi.ibv_wc* entry) except -1:
-        """On iWARP a peer's close flushes our work before rdma_cm reports it. So that the work
-        fails with the right error, its completions wait for that report."""
+    cdef bint defers_flush(self, abi.ibv_wc* entry) except -1:
+        """Set a flush completion aside and return True, if its cause is not known yet.
+
+        On iWARP a peer's close flushes our work before rdma_cm reports it. Waiting for that report
+        lets the work fail with the right error.
+        """
         if entry.status == abi.IBV_WC_WR_FLUSH_ERR and self.await_cause():
             self.held_flushes.append(entry.wr_id)
             return True
@@ -249,6 +258,7 @@ cdef class QueuePair:
         return False
 
     cdef bint await_cause(self) except -1:
+        """On a healthy iWARP QP, start or go on waiting for an explanation, and return True."""
         if self.error is not None or not (self.is_iwarp and self.control.has_cm_id):
             return False
         if self.held_flushes is None:
@@ -273,14 +283,15 @@ cdef class QueuePair:
         return copy.copy(self.error)  # each task gets its own traceback
 
     cdef refusal(self):
+        """The error for a new call on a QP that is closing or has failed."""
         return ClosedError("the QP is closed") if self.is_closing else self.failure()
 
     cdef fail(self, error, Rank rank):
         """Post no more, and have the NIC flush what is posted."""
-        cdef bint was_well = self.error is None
-        if was_well or rank > self.rank:
+        cdef bint is_first_failure = self.error is None
+        if is_first_failure or rank > self.rank:
             self.error, self.rank = error, rank
-        if not was_well:
+        if not is_first_failure:
             return
         self.set_timer(0, None)
         self.sends.fail_unposted()
@@ -299,7 +310,7 @@ cdef class QueuePair:
     cdef fail_to_post(self, str verb, int code):
         if code == ENOTCONN and self.await_cause():
             return
-        # Nobody can say how much of a failed chain the NIC took.
+        # It is unknown how much of a failed chain the NIC took, so the QP cannot go on.
         self.link.destroy(ConnectionLostError(
             f"{verb} failed ({os.strerror(code)}): the device is gone, or someone else has filled "
             "or closed this QP. Connect again."

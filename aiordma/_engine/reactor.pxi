@@ -1,5 +1,5 @@
-# The engine's presence on one loop: a single callback that rings doorbells, drains the active CQs
-# and resumes tasks. With nothing to do it is not scheduled, so an idle process sleeps.
+# The engine's state on one loop, and its one callback, the tick, which rings doorbells, drains the
+# active CQs and resumes tasks. With nothing to do it is not scheduled, so an idle process sleeps.
 
 cdef extern from "Python.h":
     int PyContext_Enter(object) except -1
@@ -23,7 +23,7 @@ cdef class Reactor:
     cdef object scheduled_tick, loop_getter, resolved_future
     cdef list doorbells   # send queues with requests built but not posted
     cdef list active      # CQs that are owed a turn
-    cdef list deliveries  # QPs with news for a layer above
+    cdef list deliveries  # QPs with messages, or an end, to pass to a protocol on top
     cdef list woken       # waiters whose asyncio tasks are to be resumed
     cdef Py_ssize_t resuming, left_to_resume  # how many of those this tick takes, and has left
     cdef Spinner spinner
@@ -88,7 +88,7 @@ cdef class Reactor:
             while len(self.active) == 1 and self.spinner.poll(self.active[0]):
                 pass
             if self.active and not (self.woken or self.deliveries):
-                sched_yield()  # polling in vain, perhaps on the CPU that the peer needs
+                sched_yield()  # the poll found nothing, and the peer may need this CPU
             self.deliver()
             self.resume_tasks()
             self.ring_doorbells()
@@ -124,7 +124,7 @@ cdef class Reactor:
             self.is_delivering = False
 
     cdef resume_tasks(self):
-        """Step the tasks from here, a loop callback, as a future would in one more turn."""
+        """Run the woken tasks from this callback. A future would cost another turn of the loop."""
         cdef Py_ssize_t count = len(self.woken)
         self.resuming = self.left_to_resume = count
         try:

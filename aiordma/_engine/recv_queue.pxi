@@ -119,7 +119,7 @@ cdef class RecvQueue:
             self.retire(slot)
 
     cdef discard(self):
-        """Nobody will read any more, but a peer that is closing too must not wait for room."""
+        """Drop what has arrived and repost the slots, so that the peer's last sends can finish."""
         if self.works is None:
             self.taken = self.arrived
             self.refill()
@@ -127,7 +127,7 @@ cdef class RecvQueue:
     cdef inline bint has_ended(self) noexcept:
         return self.qp.error is not None and self.completed == self.posted
 
-    cdef inline bint has_news(self) noexcept:
+    cdef inline bint is_readable(self) noexcept:
         return self.taken < self.arrived or self.qp.is_closing or self.has_ended()
 
     cdef first_wait(self):
@@ -137,7 +137,7 @@ cdef class RecvQueue:
             raise ValueError("this QP has recv_size=None: use post_recv(), or give a recv_size")
         if self.qp.is_closing:
             raise self.qp.refusal()
-        return self.receivers.pace() if self.has_news() else self.receivers.wait()
+        return self.receivers.pace() if self.is_readable() else self.receivers.wait()
 
     cdef Arrival* peek(self) except NULL:
         if self.qp.is_closing or self.taken == self.arrived:

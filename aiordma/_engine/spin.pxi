@@ -6,14 +6,14 @@ cdef extern from "<sched.h>":
 
 cdef enum:
     SPINS_PER_TURN = 128
-    LONGEST_REST = 255  # turns without spinning, after it has been in vain again and again
+    LONGEST_REST = 255  # the most turns to go without spinning, after spins that found nothing
 
 
 @cython.final
 cdef class Spinner:
     cdef Reactor reactor
     cdef int polls_left, rest, rest_left
-    cdef bint has_paid_off
+    cdef bint has_found_work
     cdef int64_t ends
 
     def __init__(self, Reactor reactor):
@@ -21,12 +21,12 @@ cdef class Spinner:
 
     cdef inline void start_turn(self) noexcept:
         if self.ends:
-            self.rest = 0 if self.has_paid_off else min(2 * self.rest + 1, <int>LONGEST_REST)
+            self.rest = 0 if self.has_found_work else min(2 * self.rest + 1, <int>LONGEST_REST)
             self.rest_left = self.rest
         elif self.rest_left:
             self.rest_left -= 1
         self.polls_left = 0 if self.rest_left else SPINS_PER_TURN
-        self.has_paid_off = False
+        self.has_found_work = False
         self.ends = 0
 
     cdef inline bint poll(self, CompletionQueue cq) except -1:
@@ -46,7 +46,7 @@ cdef class Spinner:
             return False
         self.polls_left -= 1
         if cq.poll_once():
-            self.has_paid_off = True
+            self.has_found_work = True
             return True
         cdef int64_t now = monotonic_ns()
         if not self.ends:

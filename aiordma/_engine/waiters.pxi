@@ -1,5 +1,5 @@
 # Waiting, the same on every loop. To asyncio a waiter is a future; to trio, a parked task. On both
-# it may refuse a cancellation, which the task then meets when it is woken.
+# it may refuse a cancellation, which is then raised when the task is woken.
 
 cdef enum WaitState:
     FRESH
@@ -15,12 +15,12 @@ cdef class Waiter:
     cdef object task     # asyncio's wake-up callback, or trio's task
     cdef object context
     cdef object cancel_message
-    cdef WaitQueue line  # the queue that it stands in
+    cdef WaitQueue line  # the queue that it is in
     cdef Waiter ahead, behind
     cdef readonly bint shielded
     cdef public bint _asyncio_future_blocking
 
-    # What a kind of waiter may change.
+    # Subclasses override these. `Sleeper`, in _loops/interface.py, describes the last three.
 
     cdef bint start(self) except -1:
         """True if the task must sleep."""
@@ -75,7 +75,7 @@ cdef class Waiter:
             return
         PyContext_Enter(context)
         try:
-            # A task asks what it is given for its result, and has a short way for a real future.
+            # A task asks what it is given for its result, and is quicker with a real future.
             callback(self if self.state == CANCELLED else self.reactor.resolved_future)
         finally:
             PyContext_Exit(context)
@@ -222,7 +222,7 @@ cdef class WaitQueue:
         return ticket
 
     cpdef pace(self):
-        """For a result that needs no wait: None, or a checkpoint to await before taking it."""
+        """For a result that needs no wait: a checkpoint if the loop is due a turn, else None."""
         if self.reactor.may_skip_yield():
             self.reactor.immediate_results += 1
             return None

@@ -136,7 +136,7 @@ cdef class Work(Waiter):
         return len(self.spans)
 
     cdef int cover(self, Memory memory, uint64_t addr, uint64_t length) except -1:
-        """Give the region's span, made or widened so that it has these bytes."""
+        """Add these bytes to the region's span, making one if needed. Return its number."""
         if self.sinks is None:
             self.sinks = {}
         if memory not in self.sinks:
@@ -188,7 +188,7 @@ cdef class Work(Waiter):
             self.qp.sends.backlog.append(self)
 
     cdef bint unpin(self) except -1:
-        """True if it need not wait for its pin to go. Else a worker calls back."""
+        """Start deregistering. False if the work must wait for that; `_on_unpinned` follows."""
         if not self.is_unpinning:
             job = self.pin.destroy()
             if job.is_done or not self.exposes_memory:
@@ -257,7 +257,7 @@ cdef class Work(Waiter):
     cpdef end(self):
         if self.has_failed:
             raise self.qp.failure()
-        if self.was_cut_short:  # and the cancellation was taken back before it was raised
+        if self.was_cut_short:  # by a cancellation that was then withdrawn, so is not raised
             raise RdmaError("the operation was cancelled before all of it was posted")
 
     cdef bint stop_posting(self) except -1:
@@ -273,7 +273,9 @@ cdef class Work(Waiter):
             return False  # it is on its way to being resumed
         if not self.stop_posting():
             if self.grace is None:
-                self.grace = self.reactor.loop.call_later(self.qp.cancel_grace, self._abandon)
+                self.grace = self.reactor.loop.call_later(
+                    self.qp.cancel_grace, self._abort_if_posted
+                )
             return False
         if self.pin is not None and not self.outstanding and not self.unpin():
             return False
@@ -286,12 +288,12 @@ cdef class Work(Waiter):
         if self.stop_posting():
             self.settle()
         else:
-            self._abandon()
+            self._abort_if_posted()
         if self.is_unpinning and self.pin is not None:  # the task cannot wait for the worker
             self.pin.destroy_now()
             self._on_unpinned()
 
-    def _abandon(self):
+    def _abort_if_posted(self):
         self.qp.sends.cq.drain()  # the loop may merely have been busy
         if self.outstanding:
             self.qp.link.abort(ConnectionLostError(

@@ -21,7 +21,7 @@ async def dial(
     seconds: float | None,
     settings: MessageSettings,
 ) -> MessagePipe:
-    """The caller must own the pipe. Cancelling leaves nothing behind."""
+    """Connect and shake hands. The caller must close the pipe. Cancelling leaves nothing."""
     seconds = time_limit("connect_timeout", seconds)
     runtime = current_runtime()
     changes = runtime.wait_queue()

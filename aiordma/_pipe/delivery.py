@@ -12,7 +12,7 @@ from .wire import Violation
 
 
 class LongReader:
-    """A message of several frames. Its methods give False if it was withdrawn or cut off."""
+    """A message of several frames. Its methods return False if it was withdrawn or cut off."""
 
     def __init__(self, receiver: Receiver, message: LongMessage) -> None:
         self.size = message.size
@@ -27,18 +27,20 @@ class LongReader:
 
 
 class Consumer(typing.Protocol):
-    """The first two may raise `Violation`, which ends the pipe."""
+    """A protocol on a pipe. Its message handlers may raise `Violation`, which ends the pipe."""
 
     def on_message(self, message: bytes) -> None: ...
 
     async def on_long_message(self, reader: LongReader) -> None:
-        """It must read or skip all of it."""
+        """Read or skip the whole message."""
 
     def on_end(self) -> None:
         """The pipe has ended, and all that had arrived whole has been delivered."""
 
 
 class Delivery:
+    """Calls a `Consumer` in order: short messages directly, and each long one from a task."""
+
     def __init__(
         self,
         loop: Loop,
@@ -53,7 +55,7 @@ class Delivery:
         self._is_reading = self._has_ended = False
 
     def deliver(self) -> None:
-        """Called whenever the inbox has changed, or the pipe has ended."""
+        """Pass on the inbox's messages, and then the pipe's end. Called when either changes."""
         protocol, inbox = self._protocol, self._protocol.inbox
         if self._is_reading:
             self._arrivals.wake_all()

@@ -11,10 +11,13 @@ from .wire import Violation
 
 
 class Ending:
-    """Destroying the QP tells the peer, and ends its access to our memory.
+    """A pipe's failure or close, in two steps: destroy the QP, and then set `error`.
+
+    Destroying the QP tells the peer, and ends its access to our memory. So a task that sees `error`
+    may free its buffers.
 
     Attributes:
-        error: The first cause, from when the QP has gone; None until then.
+        error: The first cause; None until the QP is gone.
         is_closing: This end has begun to close.
         changes: Woken when `error` is set, and when the sender becomes idle.
         on_end: Called once `error` is set.
@@ -32,7 +35,7 @@ class Ending:
         self._has_begun = False
 
     def start(self) -> None:
-        """Give the protocol the link's frames, and then take the link's end."""
+        """Have the link pass its frames to the protocol, and report its end here."""
         self._link.deliver_to(self._protocol.receive, self._on_qp_end)
 
     def failure(self) -> RdmaError:
@@ -43,7 +46,10 @@ class Ending:
         await self.changes.until(lambda: self.error)
 
     def fail(self, error: RdmaError, *, at_once: bool = False) -> None:
-        """With `at_once`, `error` is set on return, even if that blocks for one verb."""
+        """Start destroying the QP; the first error wins.
+
+        With `at_once`, `self.error` is set on return, even if that blocks for one verb.
+        """
         if self._reactor.forked:
             return
         if not self._has_begun:
@@ -71,7 +77,7 @@ class Ending:
             if self._link.is_iwarp:
                 reason += ", or its NIC refused a request, such as one with a wrong rkey or range"
             self.fail_as_lost(reason)
-        elif not isinstance(error, ClosedError):  # that is our own close, which `abort` finishes
+        elif not isinstance(error, ClosedError):  # our own close, which `abort` will finish
             self.fail_as_lost(str(error))
 
     def _publish(self, error: RdmaError) -> None:

@@ -34,7 +34,7 @@ def check_greeting(private_data: bytes, service: str) -> None:
 
 
 class Handshake:
-    """One end of it. The client speaks first and proves first, so a stranger gets no proof."""
+    """One end of the handshake. The client proves first, so a stranger gets no proof."""
 
     def __init__(
         self,

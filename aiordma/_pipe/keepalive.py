@@ -17,7 +17,10 @@ class Verdict(enum.Enum):
 
 
 class Keepalive:
-    """The rule, with no I/O. It counts ticks: however long our loop was blocked, that is one."""
+    """Decides when to ping and when to give up, with no I/O.
+
+    It counts timer ticks, not seconds, so that blocking our own loop cannot make a peer seem dead.
+    """
 
     def __init__(self, frames_heard: int) -> None:
         self._frames_heard = frames_heard

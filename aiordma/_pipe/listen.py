@@ -22,7 +22,7 @@ class PipeListener(Resource):
     """Runs clients' handshakes side by side, and gives their pipes to `acceptor`.
 
     Attributes:
-        reason_to_reject: Asked about each new client; it gives None to let that in.
+        reason_to_reject: Called for each new client. It returns why to reject it, or None.
     """
 
     def __init__(self, settings: MessageSettings, handshake_timeout: float) -> None:
@@ -66,7 +66,7 @@ class PipeListener(Resource):
         self.acceptor.begin(pending, lambda: self._log_rejection(pending))
 
     def _on_change(self, pending: PendingConnection) -> None:
-        # A refused client is left to hang up, so that the refusal reaches it.
+        # A refused client stays pending until it disconnects, so that the refusal reaches it.
         if not self.acceptor.is_pending(pending):
             return
         if pending.pipe is not None:
@@ -91,7 +91,7 @@ async def bind(
     handshake_timeout: float,
     settings: MessageSettings,
 ) -> PipeListener:
-    """The caller must own the listener. Cancelling leaves nothing behind."""
+    """Start listening. The caller must close the listener. Cancelling leaves nothing."""
     listener = PipeListener(settings, duration("handshake_timeout", handshake_timeout))
     try:
         qp_settings = QPSettings.of(settings.qp)

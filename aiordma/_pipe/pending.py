@@ -10,7 +10,7 @@ from .pipe import MessagePipe
 
 
 class PendingConnection:
-    """Calls `on_change` when `pipe` or `failure` is set, and when the QP has ended."""
+    """A QP in its handshake. Calls `on_change` on setting `pipe`, `failure` or `has_ended`."""
 
     def __init__(
         self,

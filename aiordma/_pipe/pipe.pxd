@@ -15,4 +15,4 @@ cdef class MessagePipe:
     cpdef bint try_send(self, data) except -1
     cpdef sending(self, data)
     cpdef wait_queue(self)
-    cpdef _turn_to_receive(self)
+    cpdef _lock_receiving(self)

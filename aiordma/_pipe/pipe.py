@@ -23,9 +23,13 @@ FLUSH_SECONDS = 10.0
 class MessagePipe:
     """Messages both ways. `messages.Connection` documents sending, receiving and closing.
 
+    This class only joins the parts: `Protocol` has the frames and credits, `Sender` the queue of
+    outgoing messages, `Receiver` the reading of long ones, and `Ending` the way it fails.
+
     Attributes:
-        where: The peer, for a message to the user.
+        where: The peer's host and port, as errors and logs name them.
         max_size: The largest message that the peer takes.
+        closed: This end has closed it. One that has only failed has an `error`, and is still open.
     """
 
     def __init__(self, link: Link, settings: MessageSettings, theirs: RecvLimits) -> None:
@@ -51,7 +55,7 @@ class MessagePipe:
             settings.limits,
             theirs,
             emit=link.push,
-            on_audit=self._audit,
+            on_audit=self._check_send_backlog,
             on_arrival=self._arrivals.wake_all,
             on_room=lambda: self._sender.on_room(),
             on_end=lambda violation: self._ending.on_protocol_end(violation),
@@ -83,17 +87,17 @@ class MessagePipe:
 
     @property
     def send_closed(self) -> bool:
-        """It has ended, or is about to."""
+        """Whether no more frames can be sent. This may be true before `error` is set."""
         return self._protocol.send_closed
 
     # Sending.
 
     def try_send(self, data: Any) -> bool:
-        """Send a small `bytes` now, if it need not wait and overtakes nothing."""
+        """Send a one-frame `bytes` now; False if it lacks a credit, or others are waiting."""
         return not self._is_closing and self._protocol.try_send(data)
 
     def sending(self, data: Any) -> Awaitable[None] | None:
-        """`send` without a coroutine: None if the message has gone, else something to await."""
+        """`send`'s fast path: None if the message was sent, else an awaitable that sends it."""
         self._check_loop()
         if self._is_closing:
             raise ClosedError("the connection is closed")
@@ -106,24 +110,28 @@ class MessagePipe:
             await wait
 
     def send_in_turn(self, data: Any, on_sent: Callable[[], object]) -> Awaitable[None]:
-        """As `send`. `on_sent` is called as the last frame is queued, perhaps much earlier."""
+        """As `send`, with no fast path, and calling `on_sent` when the last frame is queued.
+
+        That can be long before it returns, as a long message then waits for the peer to read it.
+        """
         return self._sender.send(data, on_sent)
 
-    def post(self, data: bytes, *, urgent: bool) -> None:
-        """Send a message that fits in a frame, with nobody waiting. The caller bounds `posted`.
+    def enqueue(self, data: bytes, *, urgent: bool) -> None:
+        """Queue a one-frame message, to be sent when there is a credit. It never waits or raises.
 
-        An urgent one overtakes other senders, so a steady flow of those would starve them.
+        The queue has no limit, so the caller must watch `enqueued`. An urgent message overtakes
+        other senders, so a steady flow of those would starve them.
         """
         if not self._protocol.send_closed:
-            self._sender.post(data, urgent=urgent)
+            self._sender.enqueue(data, urgent=urgent)
 
     @property
-    def posted(self) -> int:
-        """Messages from `post` that have not gone yet."""
-        return self._sender.posted
+    def enqueued(self) -> int:
+        """How many messages from `enqueue` have not been sent yet."""
+        return self._sender.enqueued
 
     async def wait_until_idle(self) -> bool:
-        """Give waiting messages `cancel_grace` to be queued. False if some are left."""
+        """Wait up to `cancel_grace` for all sends to finish. False if some have not."""
         ending, sender = self._ending, self._sender
         await ending.changes.until(
             lambda: ending.error or sender.is_idle(), seconds=self.cancel_grace
@@ -138,7 +146,7 @@ class MessagePipe:
 
     async def recv(self) -> bytes:
         inbox, arrivals = self._protocol.inbox, self._arrivals
-        if (wait := self._turn_to_receive()) is not None:
+        if (wait := self._lock_receiving()) is not None:
             await wait
         try:
             wait = arrivals.pace() if inbox or self._ending.error else arrivals.wait()
@@ -164,7 +172,7 @@ class MessagePipe:
         with byte_view(buffer) as view:
             if view.readonly:
                 raise ValueError("the buffer is read-only, so nothing can be received into it")
-            if (wait := self._turn_to_receive()) is not None:
+            if (wait := self._lock_receiving()) is not None:
                 await wait
             try:
                 await self._pace()
@@ -185,7 +193,7 @@ class MessagePipe:
                 self._receiving.release()
 
     async def next_size(self) -> int:
-        if (wait := self._turn_to_receive()) is not None:
+        if (wait := self._lock_receiving()) is not None:
             await wait
         try:
             await self._pace()
@@ -195,7 +203,7 @@ class MessagePipe:
         return message.size if isinstance(message, LongMessage) else len(message)
 
     def deliver_to(self, consumer: Consumer) -> None:
-        """From now on it gets every message as it arrives, and `recv` must not be called."""
+        """Pass every message to `consumer` as it arrives. After this, do not call `recv`."""
         delivery = Delivery(
             self.runtime.loop,
             self._protocol,
@@ -208,21 +216,23 @@ class MessagePipe:
         delivery.deliver()
 
     def wait_queue(self) -> WaitQueue:
-        """A queue for tasks that wait for a message. The first may poll for it."""
+        """Make a queue for tasks that await a message. Its first may spin on the pipe's CQ."""
         return self._link.wait_queue()
 
-    def _turn_to_receive(self) -> Awaitable[None] | None:
+    def _lock_receiving(self) -> Awaitable[None] | None:
+        """None if the caller now holds `_receiving`; else an awaitable that acquires it."""
         self._check_loop()
         if self.closed:
             raise ClosedError("the connection is closed")
         return self._receiving.acquire()
 
     async def _pace(self) -> None:
+        """Yield to the loop if it is due a turn, as a full inbox would otherwise starve it."""
         if (checkpoint := self._arrivals.pace()) is not None:
             await checkpoint
 
     async def _next(self) -> bytes | LongMessage:
-        """The head of the inbox."""
+        """Wait for the first message of the inbox, and return it without taking it."""
         inbox = self._protocol.inbox
         while not inbox:
             if self._ending.error:
@@ -247,7 +257,7 @@ class MessagePipe:
     async def _one_sided(self, operation: Awaitable[None]) -> None:
         try:
             await operation
-        except PeerClosedError:  # which, from a QP, may be a crash
+        except PeerClosedError:  # a QP cannot tell a close from a crash, but the pipe can
             await self._ending.wait()
             raise self._ending.failure() from None
 
@@ -273,7 +283,7 @@ class MessagePipe:
     # Ending.
 
     def fail(self, violation: Violation) -> None:
-        """The peer has broken the protocol on top. What else it sent is dropped."""
+        """End it, as the peer has broken the protocol on top. Unread messages are dropped."""
         self._protocol.drop_inbox()
         self._ending.on_protocol_end(violation)
 
@@ -285,16 +295,20 @@ class MessagePipe:
             return
         self.closed = self._is_closing = self._ending.is_closing = True
         del self.runtime.resources[self]
-        self.ownership.close(self._destroy)
+        self.ownership.destroy(self._destroy)
 
     async def _flush(self, after_error: bool) -> None:
-        """After an error the peer gets no CLOSE, but still what was sent, which may explain it."""
+        """Finish the sends, send CLOSE, and wait for the peer's NIC to have it all.
+
+        After an error there is no CLOSE, so the peer sees a lost connection. It still gets what
+        was already sent, which may explain the error.
+        """
         self._is_closing = self._ending.is_closing = True
         if not after_error:
             await self.wait_until_idle()
             self._protocol.send_close()
         self._protocol.send_closed = True
-        await self._link.shut_down(self.cancel_grace if after_error else self._flush_seconds)
+        await self._link.aclose(self.cancel_grace if after_error else self._flush_seconds)
         await self.ownership.flush_parts()
 
     def _destroy(self) -> None:
@@ -303,7 +317,9 @@ class MessagePipe:
         self._protocol.end()
         self._protocol.drop_inbox()
         self._ending.fail(error, at_once=True)
-        if has_unread:  # else those who were waiting get the first cause
+        # A pipe that had failed keeps that error for tasks still waiting, unless this close has
+        # dropped messages that they would have received first.
+        if has_unread:
             self._ending.error = error
         self._arrivals.wake_all()
         self._protocol.on_arrival()
@@ -315,12 +331,16 @@ class MessagePipe:
         self._arrivals.wake_all()
         self._protocol.on_arrival()
 
-    def _audit(self) -> None:
-        """An honest peer answers only frames that it has got, so few can be waiting to go."""
+    def _check_send_backlog(self) -> None:
+        """Fail the pipe if frames pile up behind our send queue.
+
+        A correct peer returns credits and pings again only after receiving our frames, which
+        bounds them. One that does so without receiving would make us queue without limit.
+        """
         unposted = self._protocol.frames_sent - self._link.counters()["sends"]
         if unposted > self._protocol.theirs.window + RESERVED_SLOTS:
             self._ending.on_protocol_end(Violation("asks for frames that it does not receive"))
 
 
 def _ignore(error: RdmaError) -> None:
-    """A pipe learns of its QP's failure from the link, after the messages that had arrived."""
+    """The pipe's `fail` hook. The link reports a failure itself, after the last message."""

@@ -12,7 +12,7 @@ cdef class Protocol:
     cdef public bint has_ended, _awaits_pong, send_closed, wants_room
     cdef public Py_ssize_t body_bytes, whole_limit
     cdef public int64_t credits, offers_out, _offers_in, _owed
-    cdef public int64_t _max_size, _their_window, _half_window, _allowance
+    cdef public int64_t _max_size, _their_window, _half_window, _peer_credits
     cdef public uint64_t _next_audit, frames_sent, messages_received, bytes_received
     cdef public uint64_t messages_sent, bytes_sent
 
@@ -25,4 +25,4 @@ cdef class Protocol:
     @cython.locals(data=bytes)
     cpdef bytes take_whole(self)
     cpdef _note_taken(self, bytes data)
-    cpdef _repay(self)
+    cpdef _return_credit(self)

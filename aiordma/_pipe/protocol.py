@@ -55,7 +55,7 @@ class Protocol:
         on_arrival: The inbox has changed.
         on_room: Credits have come back, or an offer has been released.
         on_end: The peer has closed (None), or has broken the protocol.
-        on_audit: Now and then: check that the frames emitted are not piling up.
+        on_audit: Called every `FRAMES_PER_AUDIT`, to check that emitted frames are not piling up.
     """
 
     def __init__(
@@ -83,13 +83,13 @@ class Protocol:
         self.whole_limit = min(self.body_bytes, theirs.max_size)
         self.credits = self._their_window = theirs.window
         self.offers_out = 0
-        self.wants_room = False  # spares `on_room` for each frame while nobody waits
+        self.wants_room = False  # a sender is waiting; only then do credits call `on_room`
         self._awaits_pong = False
 
         self.inbox: deque[bytes | LongMessage] = deque()
         self._max_size = ours.max_size
-        self._allowance = ours.window  # frames that the peer may still send
-        self._owed = 0
+        self._peer_credits = ours.window  # frames that the peer may still send
+        self._owed = 0  # credits to return, which the next frame will carry
         self._half_window = (ours.window + 1) // 2
         self._newest: LongMessage | None = None
         self._missing = 0  # bytes of the newest that no frame has covered yet
@@ -102,7 +102,7 @@ class Protocol:
     # Sending. Only `try_send` checks credits; callers of the others must.
 
     def try_send(self, data: object) -> bool:
-        """Send a small message, if it need not wait and overtakes none."""
+        """Send a one-frame message now; False if it lacks a credit, or others are waiting."""
         if (
             type(data) is bytes
             and len(data) <= self.whole_limit
@@ -116,7 +116,7 @@ class Protocol:
     def send_whole(self, data: bytes) -> None:
         owed = self._owed
         self._owed = 0
-        self._allowance += owed
+        self._peer_credits += owed
         self.credits -= 1
         self.frames_sent += 1
         self.messages_sent += 1
@@ -124,21 +124,21 @@ class Protocol:
         self._emit(_WHOLE_HEADERS[owed] + data)
 
     def may_send_part(self) -> bool:
-        """A long message leaves one credit over, so that it can always be withdrawn."""
+        """Whether a long message may send a frame. It keeps one credit back, for a WITHDRAW."""
         return self.credits > 1
 
     def send_begin(self, size: int, first: bytes) -> None:
-        self._send_paid(BEGIN, SIZE.pack(size) + first)
+        self._send_with_credit(BEGIN, SIZE.pack(size) + first)
 
     def send_part(self, data: bytes) -> None:
-        self._send_paid(PART, data)
+        self._send_with_credit(PART, data)
 
     def send_offer(self, remote: RemoteRegion) -> None:
         self.offers_out += 1
-        self._send_paid(OFFER, remote.to_bytes())
+        self._send_with_credit(OFFER, remote.to_bytes())
 
     def send_withdraw(self) -> None:
-        self._send_paid(WITHDRAW, b"")
+        self._send_with_credit(WITHDRAW, b"")
 
     def send_ping(self) -> None:
         if not self._awaits_pong:
@@ -149,21 +149,21 @@ class Protocol:
         self._send(CLOSE)
         self.send_closed = True
 
-    def _send_paid(self, kind: int, body: bytes) -> None:
+    def _send_with_credit(self, kind: int, body: bytes) -> None:
         self.credits -= 1
         self._send(kind, body)
 
     def _send(self, kind: int, body: bytes = b"") -> None:
         if not self.send_closed:
             owed, self._owed = self._owed, 0
-            self._allowance += owed
+            self._peer_credits += owed
             self.frames_sent += 1
             self._emit(bytes((kind, owed)) + body)
 
     # Receiving.
 
     def receive(self, frame: bytes) -> None:
-        """Take any bytes as a frame."""
+        """Handle a frame from the peer. Malformed bytes end the protocol, and raise nothing."""
         if self.has_ended:
             return
         try:
@@ -177,14 +177,14 @@ class Protocol:
                 pointer = frame  # compiled, this is sliced at a tenth of the cost
                 data = pointer[HEADER_BYTES : len(frame)]
                 if (
-                    not self._allowance
+                    not self._peer_credits
                     or self._missing
                     or self._offers_in
                     or len(data) > self._max_size
                 ):
-                    self._charge()
+                    self._spend_peer_credit()
                     self._check_start(len(data))
-                self._allowance -= 1
+                self._peer_credits -= 1
                 if self.consumer is None or self.inbox:
                     self.inbox.append(data)
                     self.on_arrival()
@@ -207,7 +207,7 @@ class Protocol:
         if kind == BEGIN:
             self._receive_begin(body)
         elif kind == PART:
-            self._charge()
+            self._spend_peer_credit()
             self._add_part(body)
         elif kind == OFFER:
             self._receive_offer(body)
@@ -228,10 +228,10 @@ class Protocol:
         elif kind != CREDIT:
             raise Violation(f"sent a frame of the unknown kind {kind}")
 
-    def _charge(self) -> None:
-        if not self._allowance:
+    def _spend_peer_credit(self) -> None:
+        if not self._peer_credits:
             raise Violation("sent a frame for which it had no credit")
-        self._allowance -= 1
+        self._peer_credits -= 1
 
     def _check_start(self, size: int) -> None:
         if self._missing or self._offers_in:
@@ -240,7 +240,7 @@ class Protocol:
             raise Violation(f"began a message of {size} bytes, past max_size={self.ours.max_size}")
 
     def _receive_begin(self, body: memoryview) -> None:
-        self._charge()
+        self._spend_peer_credit()
         if len(body) < SIZE.size:
             raise Violation("began a message with no size")
         (size,) = SIZE.unpack_from(body)
@@ -252,7 +252,7 @@ class Protocol:
         self._add_part(body[SIZE.size :])
 
     def _receive_offer(self, body: memoryview) -> None:
-        self._charge()
+        self._spend_peer_credit()
         try:
             remote = RemoteRegion.from_bytes(body)
         except ValueError:
@@ -270,7 +270,7 @@ class Protocol:
         self.on_arrival()
 
     def _receive_withdraw(self) -> None:
-        self._charge()
+        self._spend_peer_credit()
         message, self._newest, self._missing = self._newest, None, 0
         if message is not None and self.inbox and self.inbox[-1] is message:
             self.inbox.pop()
@@ -278,7 +278,7 @@ class Protocol:
             if not message.is_being_read:
                 self._discard(message)
             self.on_arrival()
-        self._repay()
+        self._return_credit()
 
     # Taking from the head of the inbox.
 
@@ -290,10 +290,10 @@ class Protocol:
     def _note_taken(self, data: bytes) -> None:
         self.messages_received += 1
         self.bytes_received += len(data)
-        self._repay()
+        self._return_credit()
 
     def take_bytes(self, message: LongMessage, nbytes: int) -> None:
-        """That much of the first part has been stored. The last byte ends the message."""
+        """Note that `nbytes` of the first part were stored. The last byte ends the message."""
         message.taken += nbytes
         if nbytes < len(message.parts[0]):
             message.parts[0] = message.parts[0][nbytes:]
@@ -322,15 +322,15 @@ class Protocol:
             self._owed += 1
             self._send(RELEASE)
         else:
-            self._repay()
+            self._return_credit()
 
-    def _repay(self) -> None:
+    def _return_credit(self) -> None:
         self._owed += 1
         if self._owed >= self._half_window:
             self._send(CREDIT)
 
     def end(self) -> None:
-        """Nothing more will come or go. The inbox keeps the messages that need no peer."""
+        """Stop sending and receiving. The inbox keeps the messages that have fully arrived."""
         self.has_ended = self.send_closed = True
         message, self._newest = self._newest, None
         if (self._missing or self._offers_in) and self.inbox and self.inbox[-1] is message:
@@ -339,7 +339,7 @@ class Protocol:
             self.inbox.pop()
 
     def drop_inbox(self) -> None:
-        """After `end`: nobody will take any of it."""
+        """Discard the messages that have not been taken."""
         for message in self.inbox:
             if isinstance(message, LongMessage):
                 message.is_dropped = True

@@ -9,12 +9,12 @@ from .._errors import RdmaError
 from .ending import Ending
 from .protocol import LongMessage, Protocol
 
-# Into a region nothing needs pinning, but a cancellation at either end waits for one read.
+# Even a read into a region is split, because a cancellation at either end waits for one read.
 LARGEST_READ = 8 << 20
 
 
 def new_store(nbytes: int) -> BytesIO:
-    """Pages that cost nothing until written. With no view left, `getvalue` does not copy them."""
+    """A zeroed buffer, mapped lazily. With no view left on it, `getvalue` does not copy."""
     try:
         return BytesIO(bytes(nbytes))
     except (MemoryError, OverflowError):
@@ -24,7 +24,7 @@ def new_store(nbytes: int) -> BytesIO:
 
 
 class Receiver:
-    """Its methods give None or False if the message was withdrawn, or the connection ended."""
+    """Reads long messages. Its methods return None or False for one withdrawn or cut off."""
 
     def __init__(self, link: Link, protocol: Protocol, ending: Ending, arrivals: WaitQueue) -> None:
         self._link = link
@@ -52,11 +52,11 @@ class Receiver:
             with view[: message.size] as target:
                 return await self.fill(message, target, region)
         except BaseException:
-            self._rescue(message, view)
+            self._save_partial(message, view)
             raise
 
-    def _rescue(self, message: LongMessage, view: memoryview) -> None:
-        """Keep what is in the caller's buffer for the next call: the sender has released it."""
+    def _save_partial(self, message: LongMessage, view: memoryview) -> None:
+        """Save a cancelled call's bytes for the next call, as the peer will not resend them."""
         if message.taken and not message.is_dropped:
             try:
                 message.store = new_store(message.size)

@@ -1,4 +1,4 @@
-"""The sending half of a connection: the line of senders, and long messages."""
+"""The sending half of a connection: the queue of outgoing messages, and long messages."""
 
 import functools
 from collections import OrderedDict, deque
@@ -15,21 +15,27 @@ from .wire import SIZE, too_large
 
 OFFERS_AHEAD = 2  # the peer reads one while the next is pinned
 
-# A stretch of a message: memory that the CPU can read, or a slice that the peer can.
+# A part of a message: a buffer, or a region slice that the peer can read as it is.
 Source = memoryview | RegionSlice
-# What is left to send of a long message, and whether each stretch is copied.
+# What is left to send of a long message. With each part: True to copy it into frames, False to
+# offer it for the peer to read.
 Plan = deque[tuple[Source, bool]]
 
 
 class Turn:
-    """One message's place in the line of senders. Its task, if it has one, sleeps on `changes`."""
+    """One message's entry in `Sender.line`.
+
+    Attributes:
+        changes: What its task sleeps on; None for a message from `enqueue`, which has no task.
+        whole: A one-frame message. `on_room` sends it, without first waking its task.
+        error: Set if one of its regions is closed under it.
+    """
 
     __slots__ = ("changes", "error", "on_sent", "whole")
 
     def __init__(self, changes: WaitQueue | None, on_sent: Callable[[], object] | None) -> None:
         self.changes = changes
         self.on_sent = on_sent
-        # A message that fits in a frame, so that credits are spent without waking each task first.
         self.whole: bytes | None = None
         self.error: RdmaError | None = None
 
@@ -45,6 +51,12 @@ class Turn:
 
 
 class Sender:
+    """Sends messages in the order of their calls, one at a time, as credits allow.
+
+    One-frame messages are sent by `on_room`. A long one is sent by its own task, once it is first
+    in `line`.
+    """
+
     def __init__(
         self, reactor: Reactor, link: Link, protocol: Protocol, ending: Ending, copy_limit: int
     ) -> None:
@@ -55,14 +67,14 @@ class Sender:
         self._protocol = protocol
         self._copy_limit = copy_limit
         self.line: OrderedDict[Turn, None] = OrderedDict()  # only the first may send
-        self.posted = 0  # messages from `post` that have not gone yet
-        self.offers: deque[Offer] = deque()
+        self.enqueued = 0  # messages from `enqueue` that have not been sent yet
+        self.offers: deque[Offer] = deque()  # memory that the peer may still read, oldest first
         self.credit_waits = 0
         self._urgent: deque[bytes] = deque()
         self._is_mid_message = False
 
-    def post(self, data: bytes, *, urgent: bool) -> None:
-        self.posted += 1
+    def enqueue(self, data: bytes, *, urgent: bool) -> None:
+        self.enqueued += 1
         if urgent:
             self._urgent.append(data)
         else:
@@ -72,16 +84,22 @@ class Sender:
         self.on_room()
 
     def is_idle(self) -> bool:
-        return not (self.line or self.posted)
+        return not (self.line or self.enqueued)
 
     def on_room(self) -> None:
+        """Make progress, after credits came back, an offer was released or the line changed.
+
+        It frees released offers, sends the one-frame messages at the front of the line, and wakes
+        the first task that has to send for itself.
+        """
         protocol = self._protocol
         while len(self.offers) > protocol.offers_out:
             self.offers.popleft().release()
-        # The offers of a withdrawn message can outlast its sender.
+        # No message may start until all offers are released, even those of a withdrawn message
+        # whose task has left the line.
         may_start = not (self._is_mid_message or self.offers or protocol.send_closed)
         while self._urgent and may_start and protocol.credits:
-            self.posted -= 1
+            self.enqueued -= 1
             protocol.send_whole(self._urgent.popleft())
         while self.line:
             turn = next(iter(self.line))
@@ -91,28 +109,29 @@ class Sender:
             if not (may_start and protocol.credits):
                 break
             del self.line[turn]
-            self.posted -= turn.changes is None
+            if turn.changes is None:
+                self.enqueued -= 1
             protocol.send_whole(turn.whole)
             if turn.on_sent is not None:
                 turn.on_sent()
             turn.wake()
-        protocol.wants_room = bool(self.line or self.posted or self.offers)
+        protocol.wants_room = bool(self.line or self.enqueued or self.offers)
         if self.is_idle():
             self._ending.changes.wake_all()
 
     def on_end(self) -> None:
-        """The QP is gone, so the peer can read nothing any more."""
+        """Release the offers and wake the senders. The QP is gone, so the peer cannot read."""
         while self.offers:
             self.offers.popleft().release()
         for turn in self.line:
             turn.wake()
 
     async def send(self, data: Any, on_sent: Callable[[], object] | None = None) -> None:
-        """`on_sent` is called as the last frame is queued, perhaps long before this returns."""
+        """Queue a message, and wait until its buffers are free. See `MessagePipe.send_in_turn`."""
         protocol = self._protocol
         is_whole = type(data) is bytes and len(data) <= protocol.whole_limit
         parts = data if isinstance(data, list | tuple) else (data,)
-        message = data if is_whole else self._checked(parts)
+        message = data if is_whole else self._prepare(parts)
         changes = WaitQueue(self._reactor)
         turn = Turn(changes, on_sent)
         loans = []
@@ -128,9 +147,11 @@ class Sender:
                 turn.whole = message
                 self.credit_waits += not protocol.credits
                 self.on_room()
-                await self._until(turn, lambda: turn not in self.line)
+                await self._wait_for(turn, lambda: turn not in self.line)
             else:
-                await self._until(turn, lambda: not self.offers and next(iter(self.line)) is turn)
+                await self._wait_for(
+                    turn, lambda: not self.offers and next(iter(self.line)) is turn
+                )
                 await self._send_long(turn, message)
         finally:
             if not isinstance(message, bytes):
@@ -141,10 +162,10 @@ class Sender:
                 del self.line[turn]
                 self.on_room()
 
-    def _checked(self, parts: Sequence[Any]) -> bytes | Plan:
-        """A copy of a message that fits in a frame, or the plan for a long one."""
+    def _prepare(self, parts: Sequence[Any]) -> bytes | Plan:
+        """Check a message. Return its bytes if it fits in a frame, or else its plan."""
         protocol = self._protocol
-        sources = list(map(self._source, parts))
+        sources = list(map(self._source_of, parts))
         size = sum(one.nbytes if isinstance(one, memoryview) else len(one) for one in sources)
         if size > protocol.theirs.max_size:
             del sources  # as in `send`, for the traceback
@@ -156,7 +177,7 @@ class Sender:
         # Whether to copy is decided by a buffer's whole length, and not by what is left of it.
         return deque((source, self._is_copied(source)) for source in sources if source)
 
-    def _source(self, part: object) -> Source:
+    def _source_of(self, part: object) -> Source:
         if not isinstance(part, RegionSlice):
             return plain_view(part)
         if not part:
@@ -174,8 +195,8 @@ class Sender:
                 "Register it on conn.device, with access=Access.REMOTE_READ."
             ) from None
 
-    async def _until(self, turn: Turn, condition: Callable[[], object]) -> None:
-        """Raises if the connection ends first, or one of the message's regions is closed."""
+    async def _wait_for(self, turn: Turn, condition: Callable[[], object]) -> None:
+        """Wait for `condition`. Raises if the connection ends or a region is closed first."""
         assert turn.changes is not None
         while not condition():
             if self._ending.error:
@@ -184,11 +205,12 @@ class Sender:
                 raise turn.error
             await turn.changes.wait()
 
-    async def _room(self, turn: Turn, condition: Callable[[], object]) -> None:
+    async def _wait_to_send(self, turn: Turn, condition: Callable[[], object]) -> None:
+        """As `_wait_for`, and also raise if no more frames can be sent."""
         if not condition():
             self.credit_waits += not self._protocol.may_send_part()
-            await self._until(turn, condition)
-        if self._protocol.send_closed:  # it has ended, or is about to
+            await self._wait_for(turn, condition)
+        if self._protocol.send_closed:  # it is failing or closing: wait to learn the error
             await self._ending.wait()
             raise self._ending.failure()
 
@@ -196,20 +218,20 @@ class Sender:
         assert turn.changes is not None
         protocol = self._protocol
         size = sum(len(source) for source, _ in plan)
-        await self._room(turn, protocol.may_send_part)
+        await self._wait_to_send(turn, protocol.may_send_part)
         protocol.send_begin(size, _gather(plan, min(protocol.body_bytes - SIZE.size, size - 1)))
         self._is_mid_message = True
         try:
             while plan:
-                await self._room(turn, protocol.may_send_part)
+                await self._wait_to_send(turn, protocol.may_send_part)
                 if plan[0][1]:
                     protocol.send_part(_gather(plan, protocol.body_bytes))
                 else:
-                    await self._room(turn, lambda: protocol.offers_out < OFFERS_AHEAD)
+                    await self._wait_to_send(turn, lambda: protocol.offers_out < OFFERS_AHEAD)
                     await self._offer(plan)
             if turn.on_sent is not None:
                 turn.on_sent()
-            await self._until(turn, lambda: not protocol.offers_out)
+            await self._wait_for(turn, lambda: not protocol.offers_out)
         except GeneratorExit:
             self._ending.fail_as_lost("a send was abandoned in mid-message", at_once=True)
             raise
@@ -229,7 +251,7 @@ class Sender:
         return self._pins.piece_bytes, self._pins.offer_limit
 
     async def _offer(self, plan: Plan) -> None:
-        """Offer the next piece, or else mark it to be copied."""
+        """Offer the next piece to the peer. If it cannot be pinned, mark it for copying."""
         offer: Offer
         if isinstance(plan[0][0], RegionSlice):
             offer = LentOffer(plan[0][0], self._abort_for_closed_region)
@@ -280,7 +302,7 @@ class Sender:
 
 
 def _advance(plan: Plan, nbytes: int) -> Source:
-    """Drop up to `nbytes` from the first source, and give that source as it was."""
+    """Remove up to `nbytes` from the first source. Return that source as it was before."""
     source, is_copied = plan.popleft()
     if nbytes < len(source):
         plan.appendleft((source[nbytes:], is_copied))
@@ -288,7 +310,7 @@ def _advance(plan: Plan, nbytes: int) -> Source:
 
 
 def _gather(plan: Plan, room: int) -> bytes:
-    """Take up to `room` bytes from the front, as far as they are to be copied."""
+    """Remove and return up to `room` bytes, stopping at a source that is to be offered."""
     chunks = []
     while room and plan and plan[0][1]:
         source = plan[0][0]

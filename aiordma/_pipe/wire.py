@@ -42,7 +42,7 @@ class RecvLimits(NamedTuple):
 
 
 class Violation(Exception):
-    """The peer broke the protocol. The text completes "the peer ...", and quotes nothing of its."""
+    """The peer broke the protocol. The text completes "the peer ...", and never quotes it."""
 
 
 def too_large(size: int | str, max_size: int) -> ValueError:

@@ -18,7 +18,10 @@ T = TypeVar("T", bound=Abortable)
 
 
 class Acceptor(Generic[T]):
-    """Connections leave it by `accept`, or by the callback given to `serve`.
+    """A listener's backlog. It runs no handshake itself, but times and counts them.
+
+    The listener calls `begin` for each client, and then `finish` or `reject`. Finished connections
+    are taken by `accept`, or passed to the callback given to `serve`.
 
     Attributes:
         error: Why no more connections will come; None while they may.
@@ -37,11 +40,11 @@ class Acceptor(Generic[T]):
 
     @property
     def waiting(self) -> int:
-        """The clients that count against the backlog."""
+        """Handshakes, and connections not yet accepted. The listener enforces the limit."""
         return len(self._handshakes) + len(self._ready)
 
     def begin(self, handshake: Abortable, on_late: Callable[[], object] | None = None) -> None:
-        """Count a handshake. If it does not finish in time, it is rejected, after `on_late`."""
+        """Start a handshake's deadline. If that passes, call `on_late` and reject it."""
 
         def expire() -> None:
             if on_late is not None:
@@ -60,6 +63,7 @@ class Acceptor(Generic[T]):
             handshake.abort()
 
     def finish(self, handshake: Abortable, connection: T) -> None:
+        """Replace a pending handshake with the connection that it has made."""
         self._handshakes.pop(handshake).cancel()
         if self._on_connection is not None:
             self._on_connection(connection)
@@ -91,6 +95,7 @@ class Acceptor(Generic[T]):
             self.on_end(error)
 
     def destroy(self) -> None:
+        """As `fail`, but also abort the connections that were not accepted."""
         while self._ready:
             self._ready.pop().abort()
         self.fail(ClosedError("the Listener is closed"))

@@ -14,9 +14,9 @@ logger = logging.getLogger("aiordma")
 _DEVICE_IS_GONE = (errno.EIO, errno.ENODEV, errno.EBADF)
 _SHORTAGES = (errno.ENOMEM, errno.EPERM, errno.EAGAIN, errno.EMFILE, errno.EADDRINUSE)
 
-_lock = threading.RLock()  # for the links between handles
-_unfinished: "set[Handle[Any]]" = set()  # left to a worker to destroy
-_never_freed: list[object] = []
+_lock = threading.RLock()  # guards each handle's users
+_unfinished: "set[Handle[Any]]" = set()  # being destroyed, or waiting to be, off the loop
+_never_freed: list[object] = []  # memory that the NIC may still touch, as a destroy failed
 
 
 class Destroyable(Protocol):
@@ -28,15 +28,18 @@ R = TypeVar("R")
 
 
 class Handle(Generic[T]):
-    """A driver's object. Once `destroy` is called, it goes as soon as all its users have gone.
+    """A driver's object, such as a PD, CQ or QP, with its place in the order of destruction.
 
-    A handle uses its parents from before its object is created, so they outlast the creation too.
+    Verbs requires that a QP be destroyed before its CQ, and so on. So a handle is a *user* of its
+    *parents*, and after `destroy` it waits until its own users are gone. It is a user from before
+    its object is created, so that no parent is destroyed during the creation.
 
     Attributes:
         target: The object, once it is created.
         keep: Memory that the NIC may touch while the object exists. It is never freed if
             destroying the object fails.
         job: What destroys it.
+        is_doomed: `destroy` has been called, though the object may exist still.
     """
 
     target: T
@@ -54,6 +57,7 @@ class Handle(Generic[T]):
             self.use(parent)
 
     def holding(self, target: T) -> Self:
+        """Take an object that exists already."""
         self.target = target
         return self
 
@@ -67,12 +71,12 @@ class Handle(Generic[T]):
         return self.target
 
     def use(self, parent: "Handle[Any]") -> None:
-        """Have `parent` outlast it."""
+        """Keep `parent` from being destroyed before this handle is."""
         parent.add_user(self)
         self._parents.add(parent)
 
     def destroy(self, lane: Lane | None = None) -> None:
-        """Have it destroyed, without waiting. Repeatable."""
+        """Have it destroyed once it has no users, in `lane` or its own. It does not wait."""
         with _lock:
             if self.is_doomed or self._workers.reactor.forked:
                 return
@@ -92,7 +96,11 @@ class Handle(Generic[T]):
         return self._lane is Lane.WAITING or any(user.may_hang for user in list(self._users))
 
     def finish(self, *, hanging: bool = False) -> None:
-        """Block until it is destroyed, unless that needs a creation to end first, or a peer."""
+        """After `destroy`: destroy it and its users on this thread, or wait for the worker.
+
+        It returns early if a user is still in use or being created; and, unless `hanging` is set,
+        if destroying would wait for a peer.
+        """
         if self.is_doomed and (hanging or self._lane is not Lane.WAITING):
             for user in list(self._users):
                 user.finish(hanging=hanging)
@@ -110,10 +118,10 @@ class Handle(Generic[T]):
         finally:
             self.keep = None
             while self._parents:
-                self._parents.pop().release(self)
+                self._parents.pop().remove_user(self)
             _unfinished.discard(self)
 
-    def release(self, user: "Handle[Any]") -> None:
+    def remove_user(self, user: "Handle[Any]") -> None:
         with _lock:
             self._users.remove(user)
             is_due = self.is_doomed and not self._users
@@ -126,13 +134,16 @@ class Handle(Generic[T]):
 
 
 def finish_destroying(*, hanging: bool = False) -> None:
-    """Block until the workers have destroyed what is left to them."""
+    """`Handle.finish` every handle of the process that is being destroyed."""
     for handle in list(_unfinished):
         handle.finish(hanging=hanging)
 
 
 def retrying(make: Callable[[], R]) -> R:
-    """Call `make`, and once more if it lacks memory, an fd or a port that is being given back."""
+    """Call `make`. If it lacks memory, an fd or a port, finish destroying, and try once more.
+
+    What the user has just closed may not have been given back to the kernel yet.
+    """
     was_destroying = bool(_unfinished)
     try:
         return make()
@@ -143,10 +154,10 @@ def retrying(make: Callable[[], R]) -> R:
     return make()
 
 
-def _forget_parents_handles() -> None:
+def _reset_after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     _unfinished.clear()
 
 
-os.register_at_fork(after_in_child=_forget_parents_handles)
+os.register_at_fork(after_in_child=_reset_after_fork)

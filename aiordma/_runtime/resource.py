@@ -1,4 +1,4 @@
-"""The life of everything that must be closed."""
+"""The base class of everything that must be closed, and the factories that make such things."""
 
 import functools
 from collections.abc import Callable, Coroutine, Generator
@@ -25,7 +25,10 @@ class Resource:
         return self._is_closed
 
     async def aclose(self) -> None:
-        """Close in good order, within a bounded time. Repeatable; if cancelled, it aborts."""
+        """Close in good order, within a bounded time. Closing again does nothing.
+
+        A failed connection or device is no error here. If cancelled, it aborts.
+        """
         if self._runtime.reactor.forked:
             return
         self._runtime.reactor.check()
@@ -34,7 +37,7 @@ class Resource:
             await self._runtime.checkpoint()
 
     def abort(self) -> None:
-        """Close at once, failing whatever is under way. Works after the loop has closed, too."""
+        """Close at once; calls that are under way raise. Works after the loop has closed, too."""
         runtime = self._runtime
         if self._is_closed or runtime.reactor.forked:
             return
@@ -42,7 +45,7 @@ class Resource:
             runtime.reactor.check()
         self._is_closed = True
         del runtime.resources[self]
-        self._ownership.close(self._destroy)
+        self._ownership.destroy(self._destroy)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a {type(self).__name__} cannot be copied or pickled")
@@ -68,14 +71,17 @@ class Resource:
         if self._is_closed:
             raise ClosedError(f"the {type(self).__name__} is closed")
 
-    # What a kind of resource defines.
+    # Subclasses override these. `aclose` calls `_flush` and then `_destroy`; `abort`, the latter.
 
     async def _flush(self, after_error: bool) -> None:
-        """The bounded wait of an orderly close. `after_error`: an exception left its block."""
+        """Wait, for a bounded time, for work under way.
+
+        `after_error` is true if an exception is leaving the resource's `async with`.
+        """
         await self._ownership.flush_parts(after_error)
 
     def _fail(self, error: RdmaError) -> None:
-        """What it depends on has failed. It becomes unusable, and stays open until it is closed."""
+        """Become unusable, because it or a dependency has failed. It must still be closed."""
 
     def _destroy(self) -> None:
         """Free what it holds, besides its parts. Called once."""
@@ -90,7 +96,7 @@ P = ParamSpec("P")
 
 
 class Opening(Coroutine[Any, Any, R], Generic[R]):
-    """A resource on its way: await it, enter it with `async with`, or run it as a task."""
+    """What a factory returns: await it, enter it with `async with`, or run it as a task."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, R]) -> None:
         self._coroutine = coroutine
@@ -108,7 +114,7 @@ class Opening(Coroutine[Any, Any, R], Generic[R]):
         return self._coroutine.__await__()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._coroutine, name)  # the loops look at cr_frame and its kin
+        return getattr(self._coroutine, name)  # the loops read cr_frame and the like
 
     async def __aenter__(self) -> R:
         self._resource = await self._coroutine

@@ -55,10 +55,11 @@ class Runtime:
         await finished.until(lambda: not left)
 
     async def checkpoint(self) -> None:
-        """For calls that need no wait: on trio they must yield all the same."""
+        """Yield to the loop if it is due a turn. Trio requires that of every async call."""
         await self.wait_queue().until(lambda: True)
 
     def abort_forgotten(self) -> None:
+        """Abort what is open after the loop has ended, and warn of each of the user's leaks."""
         forgotten = []
         owners_first = sorted(self.resources.items(), key=lambda item: item[1].origin is None)
         for resource, ownership in owners_first:
@@ -91,13 +92,13 @@ def current_runtime() -> Runtime:
 @atexit.register
 def _abort_everything() -> None:
     for runtime in list(_runtimes.values()):
-        # A daemon thread's loop may be running yet. Its resources stay held, for the kernel to end.
+        # A daemon thread's loop may still be running. The kernel frees its resources.
         if not runtime.loop.is_running():
             runtime.abort_forgotten()
 
 
 def _disown_everything() -> None:
-    """A child shares the parent's fds and epoll set: it must destroy nothing, remove no reader."""
+    """After a fork: the child shares its parent's fds and epoll set, so must leave them alone."""
     global _lock
     _lock = threading.Lock()
     for runtime in _runtimes.values():

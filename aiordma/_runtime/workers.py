@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# The loop itself may spend about this long on registering in one turn. A thread costs some 100 µs.
+# How long the loop may spend on registering in one turn, before the rest goes to threads.
+# Passing a call to a thread costs about 100 µs, so small ones are quicker on the loop.
 INLINE_MICROSECONDS = 600
 
 
@@ -31,7 +32,7 @@ _executors: dict[Lane, ThreadPoolExecutor] = {}
 
 
 def _make_executors() -> None:
-    """They start their threads only when these are needed."""
+    """Make each lane's pool, anew in a forked child. Threads start only when needed."""
     for lane, threads in (Lane.CONTROL, 4), (Lane.PINS, 2), (Lane.WAITING, 1024):
         _executors[lane] = ThreadPoolExecutor(threads, f"aiordma {lane.name.lower()}")
 
@@ -41,7 +42,11 @@ os.register_at_fork(after_in_child=_make_executors)
 
 
 class Job(Generic[T]):
-    """A call that is made once, by whichever thread runs it first."""
+    """A blocking call that is made once: by a worker, or by any thread that calls `run` first.
+
+    Attributes:
+        error: What it raised, until `result` has raised that.
+    """
 
     def __init__(self, reactor: Reactor, function: Callable[[], T]) -> None:
         self.is_done = False
@@ -85,13 +90,17 @@ class Job(Generic[T]):
                 taken()
 
     async def wait(self, *, shield: bool = False) -> None:
-        """With `shield`, a cancellation is raised only once it is done."""
+        """Wait until it is done, without raising its error.
+
+        Cancelling ends only the wait. With `shield`, that is put off until the job is done.
+        """
         if not self.is_done:
             done = WaitQueue(self._reactor)
             self.then(done.wake_all)
             await done.until(lambda: self.is_done, shield=shield)
 
     def result(self) -> T:
+        """Once it is done: return its result, or raise its error. Call this only once."""
         error, self.error = self.error, None
         if error is None:
             return self._result
@@ -115,11 +124,12 @@ class Workers:
 
     def __init__(self, reactor: Reactor) -> None:
         self.reactor = reactor
-        self.collections: list[list[Handle[Any]]] = []  # each gets the handles being destroyed
+        # One list for each `wait_for_destroyed` under way. `Handle.destroy` appends to all.
+        self.collections: list[list[Handle[Any]]] = []
         self._inline_microseconds = 0.0
 
     async def run(self, lane: Lane, function: Callable[[], T]) -> T:
-        """Give the function's result. A cancellation is raised only after it has returned."""
+        """Call `function` in `lane`, and return its result. Cancelling waits for it to return."""
         job = Job(self.reactor, function)
         job.start(lane)
         try:
@@ -130,7 +140,10 @@ class Workers:
         return job.result()
 
     async def wait_for_destroyed(self, destroy: Callable[[], object]) -> None:
-        """Call `destroy`, and wait for the handles that it destroys, but not for a peer."""
+        """Call `destroy`, and wait until each handle on which it called `Handle.destroy` is gone.
+
+        Handles whose destruction may wait for a peer are not waited for.
+        """
         handles: list[Handle[Any]] = []
         self.collections.append(handles)
         try:
@@ -142,7 +155,10 @@ class Workers:
                 await handle.job.wait()
 
     def lane_for_pins(self, microseconds: float) -> Lane:
-        """`INLINE`, as long as that leaves this turn of the loop short."""
+        """Choose where a registration of that estimated cost runs.
+
+        It is `INLINE`, and is charged to this turn of the loop, until the turn's budget is spent.
+        """
         if self._inline_microseconds + microseconds > INLINE_MICROSECONDS:
             return Lane.PINS
         if not self._inline_microseconds:

@@ -29,7 +29,7 @@ class Listener(Resource):
 
     @factory
     async def accept(self) -> Connection:
-        """The next connection that has finished its handshake. Cancelling loses none.
+        """Wait for a connection that has finished its handshake. Cancelling loses none.
 
         Raises:
             ClosedError: The listener is closed.

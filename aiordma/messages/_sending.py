@@ -25,7 +25,7 @@ class SendsAndReceives:
             await wait
 
     async def recv(self) -> bytes:
-        """The next message. Cancelling loses nothing, also in the middle of a large one.
+        """Wait for the next message. Cancelling loses nothing, even in the middle of a large one.
 
         Raises:
             PeerClosedError: The peer closed in good order, and all its messages have been taken.
@@ -36,19 +36,22 @@ class SendsAndReceives:
         return await self._pipe.recv()
 
     async def recv_into(self, buffer: Any) -> int:
-        """Put the next message at the start of a writable buffer or region slice; give its size.
+        """Receive the next message into a writable buffer or region slice, and return its size.
 
         A large one is read straight into it. Cancelling loses nothing. Bytes past the returned
-        size, and all of them after an exception, may have been overwritten. Raises as `recv`, and:
+        size, and all of them after an exception, may have been overwritten.
 
         Raises:
-            ValueError: The buffer is too small. The message stays next; see `next_size`.
+            ValueError: The buffer is read-only or too small. The message stays next; see
+                `next_size`.
+            RdmaError: As from `recv`.
         """
         return await self._pipe.recv_into(buffer)
 
     async def next_size(self) -> int:
-        """Wait for the next message and give its size, without taking it. Raises as `recv`.
+        """Wait for the next message and return its size, without taking it.
 
         If its sender cancels it afterwards, the message that is received is the one after it.
+        Errors and cancellation are as for `recv`.
         """
         return await self._pipe.next_size()

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def is_array(value: object) -> bool:
-    """Not its other subclasses, which would lose a mask or a unit on the way."""
+    """Most subclasses do not count, as sending one would lose its mask or its unit."""
     numpy = sys.modules.get("numpy")
     return numpy is not None and type(value) in (numpy.ndarray, numpy.memmap)
 
@@ -91,7 +91,7 @@ def _with_tuples(description: Any) -> Any:
 
 
 def check_dtype(kind: object, array: Any) -> None:
-    """Hold an array to the scalar type in `NDArray[...]`."""
+    """Check an array against the scalar type in `NDArray[...]`."""
     for dtype in typing.get_args(kind)[1:]:
         for scalar in typing.get_args(dtype):
             choices = [typing.get_origin(one) or one for one in _members(scalar)]

@@ -1,4 +1,4 @@
-"""A client's open calls: their places, their requests and their replies."""
+"""A client's open calls: sending requests, and matching replies to them."""
 
 import copy
 from collections import deque
@@ -43,12 +43,16 @@ class OpenCall:
         self.items: deque[tuple[bytes, Attachments]] | None = None  # only a stream has them
         self.window = STREAM_WINDOW
         self.error: Exception | None = None
-        self.is_over = False  # for its caller, who may have given up before the server knows
+        self.is_over = False  # for its caller; a cancelled call may still be open on the server
         self.is_being_sent = False
 
 
 class Caller:
-    """Each call holds one of the server's places, from its request until its last frame."""
+    """A client's end of the protocol.
+
+    The server allows `max_calls` open calls. Each holds one of these *places* from its request
+    until the server's last frame for it, and further calls wait in `line`.
+    """
 
     def __init__(self, pipe: MessagePipe, after_end: Callable[[], object]) -> None:
         self._after_end = after_end
@@ -108,7 +112,7 @@ class Caller:
             if call.id not in self.calls:
                 self._free_stream_place(call)
             elif call.is_over:
-                self._post_cancel(call)
+                self._enqueue_cancel(call)
 
     def _has_room_for_stream(self) -> bool:
         """Streams leave some places free, as their readers may make calls before they go on."""
@@ -137,16 +141,16 @@ class Caller:
             await self.line.wait()
 
     def cancel(self, call: OpenCall, error: Exception | None = None) -> None:
-        """The call keeps its place until the server answers, so that the server's bound holds."""
+        """End a call for its caller, and tell the server. It keeps its place until answered."""
         if not call.is_over:
             call.is_over, call.error = True, error
             call.changes.wake_all()
             if call.id in self.calls and not call.is_being_sent:  # it would overtake the request
-                self._post_cancel(call)
+                self._enqueue_cancel(call)
 
-    def _post_cancel(self, call: OpenCall) -> None:
+    def _enqueue_cancel(self, call: OpenCall) -> None:
         if not self.reactor.forked:
-            self.framer.post(HEADER.pack(CANCEL, call.id), urgent=True)
+            self.framer.enqueue(HEADER.pack(CANCEL, call.id), urgent=True)
 
     def unusable(self, method: str, error: Malformed) -> RdmaError:
         return RdmaError(f"the result of {method}() is malformed or of the wrong type: {error!r}")
@@ -215,7 +219,7 @@ class MakesCalls:
         timeout: float | None = None,
         returns: Any = Any,
     ) -> Any:
-        """Call a method and give its result. Cancelling, or the timeout, cancels the handler.
+        """Call a method and return its result. Cancelling, or the timeout, cancels the handler.
 
         The handler may have run by then, and runs on until the cancellation reaches it.
 

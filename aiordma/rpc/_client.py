@@ -46,7 +46,11 @@ class Client(MakesCalls, Peer, Resource):
     ) -> Stream:
         """Call an async generator: `async with client.stream(...) as items: async for ...`.
 
-        The arguments are as for `call`, but `timeout` and `returns` hold for each item.
+        The arguments are as for `call`, but `timeout` and `returns` hold for each item. This
+        only prepares the call; `Stream` says when it is made, and how it fails and is cancelled.
+
+        Raises:
+            TypeError, ValueError: An argument cannot be sent, or they are past `max_size`.
         """
         timeout = time_limit("timeout", timeout)
         unpacker: Unpacker = UNTYPED if returns is Any else unpacker_for(returns)
@@ -76,9 +80,15 @@ async def connect(
     connect_timeout: float | None = 10.0,
     **options: Unpack[ConnectionOptions],
 ) -> Client:
-    """Connect to a `Server`. The arguments, errors and cancellation are `messages.connect`'s.
+    """Connect to a `Server`. Cancelling leaves nothing behind.
 
-    Here `max_size`, the largest result, is 4 GiB by default.
+    The arguments are those of `messages.connect`, but `max_size`, the largest result, is 4 GiB by
+    default.
+
+    Raises:
+        ConnectError: Refused, unreachable or late; the server is full, or is no RPC server; or the
+            secrets differ.
+        RdmaError: This host lacks a device, or the resources for a connection.
     """
     settings = settings_of(options)
     connect_timeout = time_limit("connect_timeout", connect_timeout)

@@ -166,7 +166,7 @@ class Extensions:
             self.used.popitem()
 
     def _take(self, index: int) -> BytesIO:
-        # Once each: or a short message could ask for many copies of a large attachment.
+        # Each may be used once, or a short message could cause many copies of a large one.
         if index in self.used or not 0 <= index < len(self.attachments):
             raise ValueError("a value refers to an attachment that is missing, or was used")
         self.used[index] = None
@@ -219,7 +219,7 @@ class Unpacker:
         return Decoder(self._kind, dec_hook=_check_other, ext_hook=extensions.decode)
 
     def _decode_attached(self, body: Any, extensions: Extensions) -> Any:
-        """The typed decoder has the last word, so that a value's size never changes its meaning."""
+        """Finish with the typed decoder, so that a value's size never changes its type."""
         decoder, used = self._decoder(extensions), len(extensions.used)
         try:
             return decoder.decode(body)

@@ -18,8 +18,8 @@ cdef class Handlers:
     cdef public dict methods
     cdef public Call spare
 
-    cpdef bint try_enter(self) except -1
-    cpdef leave(self)
+    cpdef bint try_acquire(self) except -1
+    cpdef release(self)
     cpdef make_spare(self)
 
 

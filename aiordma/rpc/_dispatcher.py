@@ -45,8 +45,8 @@ current: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("aiordma.rpc
 class Handlers:
     """What the calls of all a listener's clients share.
 
-    Making a task and waiting for its first turn take longer than a round trip on a NIC. So between
-    calls one is made ahead, the spare, which the next request wakes in the turn that it arrives.
+    It is a semaphore for `max_handlers`, and keeps the *spare*: a task made ahead of its request,
+    since starting a task takes longer than a round trip on a NIC.
     """
 
     def __init__(self, runtime: Runtime, methods: dict[bytes, Method], most: int) -> None:
@@ -59,19 +59,19 @@ class Handlers:
         self.is_stopping = False
         self.spare: Call | None = None
 
-    def try_enter(self) -> bool:
+    def try_acquire(self) -> bool:
         if self.free <= 0 or self.line:
             return False
         self.free -= 1
         return True
 
-    async def enter_in_turn(self) -> None:
+    async def acquire_in_turn(self) -> None:
         await self.line.wait()
         while self.free <= 0:
             await self.line.wait()
         self.free -= 1
 
-    def leave(self) -> None:
+    def release(self) -> None:
         self.free += 1
         self.line.wake_one()
 
@@ -80,7 +80,7 @@ class Handlers:
             self.spare = Call(self)
             self.spare.start()
 
-    def drop_spare(self) -> None:
+    def cancel_spare(self) -> None:
         spare, self.spare = self.spare, None
         if spare is not None and spare.task is not None and not self.loop.closed:
             spare.task.cancel()
@@ -102,16 +102,16 @@ class Dispatcher:
         self.packer = Packer(pipe.max_size)
         self.framer = Framer(pipe, self, max_calls)
         self.unanswered: dict[int, Call] = {}
-        self.replies_out = 0  # of those, how many the client may have taken as answered
+        self.replies_out = 0  # how many of those have a reply queued, so may be done at the client
         self.tasks = 0
         self.has_ended = self._is_closing = False
 
     def start(self) -> None:
-        self.framer.post(HEADER.pack(WELCOME, self.framer.max_calls))
+        self.framer.enqueue(HEADER.pack(WELCOME, self.framer.max_calls))
         self.framer.start()
 
     async def aclose(self) -> None:
-        """An orderly close tells the client that the calls with no answer never ran."""
+        """Close in good order, which promises that unanswered calls never ran; or else abort."""
         self._is_closing = True
         if not await self.pipe.wait_until_idle() or self.unanswered:
             self.pipe.abort()
@@ -125,7 +125,7 @@ class Dispatcher:
             if call_id in calls or len(calls) - self.replies_out >= self.framer.max_calls:
                 raise Violation("reused a call's id, or opened more calls than it may")
             if self._handlers.is_stopping:
-                self.framer.post(error_frame(call_id, UNAVAILABLE, "the server is stopping"))
+                self.framer.enqueue(error_frame(call_id, UNAVAILABLE, "the server is stopping"))
                 return
             call, self._handlers.spare = self._handlers.spare, None
             if call is None:
@@ -135,9 +135,9 @@ class Dispatcher:
             call.take(self, kind, call_id, body, attachments)
         elif kind == CANCEL:
             if call_id in calls:
-                calls[call_id].cancel(gently=True)
+                calls[call_id].cancel(let_reply_finish=True)
             else:  # the client cannot know whether a call that it withdrew has arrived
-                self.post_cancelled(call_id)
+                self.enqueue_cancelled(call_id)
         elif kind == MORE and len(body) == COUNT.size:
             if call_id in calls:
                 calls[call_id].allow(*COUNT.unpack(body))
@@ -147,14 +147,14 @@ class Dispatcher:
     def on_unreadable(self, kind: int, call_id: int, error: RdmaError) -> None:
         logger.warning("%r could not receive a call: %s", self.connection, error)
         reason = "the server has no memory for the call; its log says more"
-        self.framer.post(error_frame(call_id, UNAVAILABLE, reason))
+        self.framer.enqueue(error_frame(call_id, UNAVAILABLE, reason))
 
-    def post_cancelled(self, call_id: int) -> None:
-        self.framer.post(error_frame(call_id, CANCELLED, "the call was cancelled"))
+    def enqueue_cancelled(self, call_id: int) -> None:
+        self.framer.enqueue(error_frame(call_id, CANCELLED, "the call was cancelled"))
 
     def cancel_all(self) -> None:
         for call in list(self.unanswered.values()):
-            call.cancel(gently=False)
+            call.cancel(let_reply_finish=False)
 
     def on_end(self) -> None:
         if isinstance(self.pipe.error, ConnectionLostError):
@@ -198,11 +198,10 @@ class Call:
         elif self._changes is not None:
             self._changes.wake_all()
 
-    def cancel(self, *, gently: bool) -> None:
-        """Cancel the handler. `gently` lets a reply being sent finish: withdrawing it can abort the
-        connection."""
+    def cancel(self, *, let_reply_finish: bool) -> None:
+        """Cancel the handler. Withdrawing a reply in mid-send can abort the connection."""
         self._is_cancelled = True
-        if self._next_interruption is None and not (gently and self._is_sending):
+        if self._next_interruption is None and not (let_reply_finish and self._is_sending):
             self._interrupt()
 
     def _interrupt(self) -> None:
@@ -225,8 +224,8 @@ class Call:
             await self._changes.wait()
         dispatcher = self._dispatcher
         holder[0] = dispatcher.connection
-        if not handlers.try_enter():
-            await handlers.enter_in_turn()
+        if not handlers.try_acquire():
+            await handlers.acquire_in_turn()
         self._has_slot = True
         method = None
         try:
@@ -260,7 +259,7 @@ class Call:
             self.task.end()
 
     def _on_reply_out(self) -> None:
-        """The client may reuse the call's place before this task resumes."""
+        """Count the reply as sent: the client may reuse its place before this task resumes."""
         if not self._reply_is_out:
             self._reply_is_out = True
             self._dispatcher.replies_out += 1
@@ -272,12 +271,12 @@ class Call:
     def _free_slot(self) -> None:
         if self._has_slot:
             self._has_slot = False
-            self._handlers.leave()
+            self._handlers.release()
 
     def _on_task_end(self) -> None:
         if self._next_interruption is not None:
             self._next_interruption.cancel()
-        # Cycles, which would hold the arguments until a collection.
+        # Break the reference cycles, which would hold the arguments until a collection.
         self.task = self._next_interruption = None
         if not self._has_request:
             if self._handlers.spare is self:
@@ -286,7 +285,7 @@ class Call:
         dispatcher = self._dispatcher
         if dispatcher.unanswered.get(self._id) is self:
             self._forget()
-            dispatcher.post_cancelled(self._id)
+            dispatcher.enqueue_cancelled(self._id)
             if not self._is_cancelled and dispatcher.pipe.connected:
                 logger.warning(
                     "a handler of %r met a cancellation that no end asked for",
@@ -318,7 +317,7 @@ class Call:
             try:
                 args = unpacker.unpack(body, ())
             except Malformed:
-                pass  # the long way names the argument
+                pass  # the slow path below names the wrong argument
             else:
                 return method.handler(*args)
         args, kwargs = method.arguments(body, attachments, has_keywords)
@@ -342,8 +341,8 @@ class Call:
                     return False
                 while not self._window:
                     await self._changes.wait()
-                if not handlers.try_enter():
-                    await handlers.enter_in_turn()
+                if not handlers.try_acquire():
+                    await handlers.acquire_in_turn()
                 self._has_slot = True
         return True
 

@@ -21,7 +21,7 @@ class FrameHandler(Protocol):
 
 
 class Framer:
-    """It always takes what arrives, so that a cancellation never waits behind a call."""
+    """Splits messages into frames. It never pauses, so no CANCEL waits behind a call."""
 
     def __init__(self, pipe: MessagePipe, handler: FrameHandler, max_calls: int) -> None:
         self.max_calls = max_calls
@@ -32,13 +32,13 @@ class Framer:
     def start(self) -> None:
         self._pipe.deliver_to(self)
 
-    def post(self, frame: bytes, *, urgent: bool = False) -> None:
-        """Send a short frame with nobody waiting."""
+    def enqueue(self, frame: bytes, *, urgent: bool = False) -> None:
+        """Queue a short frame without waiting, or fail the pipe if too many are queued."""
         # A call queues at most three control frames; more means that the peer is not reading.
-        if self._pipe.posted > 4 * self.max_calls:
+        if self._pipe.enqueued > 4 * self.max_calls:
             self._pipe.fail(Violation("goes on with its calls, and takes no answers"))
         else:
-            self._pipe.post(frame, urgent=urgent)
+            self._pipe.enqueue(frame, urgent=urgent)
 
     def on_message(self, message: bytes) -> None:
         frame, size = message, len(message)

@@ -1,4 +1,4 @@
-"""A server at work on one port: taking clients in, and stopping."""
+"""A server on one port: accepting clients, and stopping."""
 
 import copy
 import functools
@@ -69,7 +69,7 @@ class Listener(Resource):
         await super().aclose()
 
     async def wait_closed(self) -> None:
-        """Wait until it has been closed.
+        """Wait until it has been closed. Cancelling ends only the wait.
 
         Raises:
             ConnectionLostError: Its device was removed, so no client can connect any more.
@@ -101,7 +101,7 @@ class Listener(Resource):
             context.run(clean_ups.run)
             self._clients.pop(client, None)
             if not self._clients:
-                self._handlers.drop_spare()
+                self._handlers.cancel_spare()
         self._awaited.discard(client)
         if self._handlers.is_stopping and not self._awaited:
             self._changes.wake_all()
@@ -110,12 +110,12 @@ class Listener(Resource):
         if not isinstance(error, ClosedError):
             self._error = error
             self._changes.wake_all()
-        elif not self._handlers.is_stopping:  # its device has closed it
+        elif not self._handlers.is_stopping:  # closing its Device has closed it
             self.abort()
 
     def _refuse_calls(self) -> None:
         self._handlers.is_stopping = True
-        self._handlers.drop_spare()
+        self._handlers.cancel_spare()
 
     def _is_idle(self) -> bool:
         return not self._awaited

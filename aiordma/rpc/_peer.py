@@ -51,26 +51,48 @@ class Peer:
         return self._pipe.connected
 
     async def read(self, local: Any, remote: RemoteRegion) -> None:
-        """As `QP.read`. A failure ends the connection."""
+        """Fill `local` from the peer's memory at `remote`, as `QP.read` does.
+
+        Cancelling waits until the NIC has stopped filling `local`, and after `cancel_grace` aborts
+        the connection.
+
+        Raises:
+            ValueError: The lengths differ, or `local` is read-only. Nothing was posted.
+            CompletionError: The NIC failed it, as for a wrong rkey. That ends the connection.
+            PeerClosedError, ConnectionLostError, ClosedError: The connection has ended.
+        """
         await self._pipe.read(local, remote)
 
     async def write(self, local: Any, remote: RemoteRegion) -> None:
-        """As `QP.write`. The peer has the bytes before any call or reply sent afterwards."""
+        """Copy `local` to the peer's memory at `remote`, as `QP.write` does.
+
+        The peer has the bytes before any call or reply sent afterwards. It raises as `read`.
+        Cancelling waits until the NIC has stopped reading `local`; any part may have been written.
+        """
         await self._pipe.write(local, remote)
 
     async def read_many(self, pairs: Iterable[tuple[Any, RemoteRegion]] | Pages) -> None:
-        """As `QP.read_many`."""
+        """`read` many `(local, remote)` pairs, or `Pages`, as `QP.read_many` does.
+
+        After an error or a cancellation, some may have been read.
+        """
         await self._pipe.read_many(pairs)
 
     async def write_many(self, pairs: Iterable[tuple[Any, RemoteRegion]] | Pages) -> None:
-        """As `QP.write_many`."""
+        """`write` many `(local, remote)` pairs, or `Pages`, as `QP.write_many` does.
+
+        After an error or a cancellation, some may have been written.
+        """
         await self._pipe.write_many(pairs)
 
     def on_close(self, callback: Callable[[], object]) -> None:
         """Have a plain function called once the connection has ended, however it ends.
 
         By then the peer can reach no memory, and on a server its handlers have ended. The newest
-        is called first; one that comes too late, at once. An exception is logged.
+        is called first, and one added after the end is called at once. Its exception is logged.
+
+        Raises:
+            TypeError: It is not callable, or is an `async def`.
         """
         if not callable(callback) or inspect.iscoroutinefunction(callback):
             raise TypeError("on_close takes a plain function; resources have abort() for this")

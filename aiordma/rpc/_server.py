@@ -63,13 +63,15 @@ class Server:
     ) -> Listener:
         """Serve calls until the listener is closed. Handlers run in a copy of this context.
 
+        It returns once the port is bound. Cancelling leaves nothing behind.
+
         Args:
             host: As for `aiordma.listen`.
             port: 0 picks a free one; see `Listener.port`.
             device: As for `aiordma.listen`.
             max_connections: Further clients are rejected.
-            max_calls: Calls and streams open at once for one client. Further ones wait there.
-            max_handlers: Handlers running at once for all clients. Further ones wait here.
+            max_calls: Calls and streams open at once for one client. More wait at the client.
+            max_handlers: Handlers running at once for all clients. More wait at the server.
             grace: Seconds that closing gives to running calls.
             backlog: Clients in their handshake. Further ones are rejected.
             handshake_timeout: Seconds that a client has for its handshake.

@@ -9,7 +9,7 @@ def current_connection() -> "Connection":
     """The connection whose call this handler, or a task that it started, is serving.
 
     Raises:
-        RdmaError: This is no handler.
+        RdmaError: It was not called from a handler.
     """
     try:
         connection: Connection = current.get()[0]

@@ -36,7 +36,7 @@ class Stream:
         self._call = call
         self._items = call.items
         self._request: Frame | None = request
-        self._opener: Cancellable | None = None  # the task that sends the request
+        self._request_task: Cancellable | None = None  # the task that sends the request
         self._is_open = False
         self._unpacker = unpacker
         self._timeout = timeout
@@ -54,7 +54,7 @@ class Stream:
         self._taken += 1
         if self._taken % _GRANT == 0 and not call.is_over:
             call.window += _GRANT
-            caller.framer.post(HEADER.pack(MORE, call.id) + COUNT.pack(_GRANT), urgent=True)
+            caller.framer.enqueue(HEADER.pack(MORE, call.id) + COUNT.pack(_GRANT), urgent=True)
         try:
             return self._unpacker.unpack(*item)
         except Malformed as error:
@@ -67,14 +67,17 @@ class Stream:
         self._items.clear()
         self._caller.cancel(self._call)
         self._call.error = ClosedError("the stream is closed")
-        if self._opener is not None:
-            self._opener.cancel()
+        if self._request_task is not None:
+            self._request_task.cancel()
 
     async def aclose(self) -> None:
-        """As `abort`, and wait until arguments that were still being sent are yours again."""
+        """As `abort`, and wait until arguments that were still being sent are yours again.
+
+        Cancelling does not shorten that wait.
+        """
         self.abort()
-        if self._opener is not None:
-            await self._call.changes.until(lambda: self._opener is None, shield=True)
+        if self._request_task is not None:
+            await self._call.changes.until(lambda: self._request_task is None, shield=True)
         await self._caller.pipe.runtime.checkpoint()
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -106,13 +109,15 @@ class Stream:
     async def _wait(self, *, for_item: bool) -> None:
         call, runtime = self._call, self._caller.pipe.runtime
         runtime.reactor.check()
-        if self._request is not None and self._opener is None:
+        if self._request is not None and self._request_task is None:
             # In a task, so that cancelling the wait for the first item loses nothing either.
-            self._opener = runtime.loop.spawn(self._open, self._after_open)
+            self._request_task = runtime.loop.spawn(self._open, self._after_open)
         try:
             async with runtime.loop.timeout(self._timeout):
                 await call.changes.until(
-                    lambda: (self._items or call.is_over) if for_item else self._opener is None
+                    lambda: (
+                        (self._items or call.is_over) if for_item else self._request_task is None
+                    )
                 )
         except TimeoutError:
             await self.aclose()
@@ -129,7 +134,7 @@ class Stream:
                 self._caller.cancel(self._call, error)
 
     def _after_open(self) -> None:
-        self._opener = self._request = None
+        self._request_task = self._request = None
         if not self._is_open:
             self._caller.cancel(self._call, ClosedError("the event loop is shutting down"))
         self._call.changes.wake_all()

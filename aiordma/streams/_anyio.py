@@ -70,7 +70,13 @@ class Stream(Resource, anyio.abc.ByteStream):
         self._inflow.start()
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
-        """At least one byte, and at most `max_bytes`. Cancelling loses nothing."""
+        """Wait for data, and return from 1 to `max_bytes` bytes. Cancelling loses nothing.
+
+        Raises:
+            anyio.EndOfStream: The peer has ended its direction, and all its data has been taken.
+            anyio.BrokenResourceError: The connection was lost.
+            anyio.ClosedResourceError: You closed it.
+        """
         max_bytes = whole_number("max_bytes", max_bytes, 1, (1 << 63) - 1)
         inflow = self._inflow
         with self._receiving:
@@ -86,7 +92,12 @@ class Stream(Resource, anyio.abc.ByteStream):
                 raise inflow.error
 
     async def send(self, item: bytes) -> None:
-        """Send any buffer, waiting while the peer is behind. If cancelled, a part may have gone."""
+        """Send any buffer, waiting while the peer is behind. If cancelled, a part may have gone.
+
+        Raises:
+            anyio.BrokenResourceError: The peer has closed, or the connection was lost.
+            anyio.ClosedResourceError: You closed it, or called `send_eof`.
+        """
         with self._sending, _anyio_errors():
             await self._begin()
             if self._has_sent_eof:
@@ -99,7 +110,10 @@ class Stream(Resource, anyio.abc.ByteStream):
                 await self._pipe.send(view[start : start + LARGEST_CHUNK])
 
     async def send_eof(self) -> None:
-        """End this direction, and go on receiving. Repeatable."""
+        """End this direction, and go on receiving. Calling it again does nothing.
+
+        It raises as `send`, but not if the peer has closed. If cancelled, the end may have gone.
+        """
         with self._sending, _anyio_errors():
             await self._begin()
             if not self._has_sent_eof:
@@ -157,7 +171,7 @@ class Listener(Resource, anyio.abc.Listener[Stream]):
 
     @factory
     async def accept(self) -> Stream:
-        """The next connection. Cancelling loses none.
+        """Wait for the next connection. Cancelling loses none.
 
         Raises:
             anyio.ClosedResourceError: The listener is closed.
@@ -171,7 +185,10 @@ class Listener(Resource, anyio.abc.Listener[Stream]):
     async def serve(
         self, handler: Callable[[Stream], Any], task_group: anyio.abc.TaskGroup | None = None
     ) -> None:
-        """Run `handler`, which must close it, on each stream. Raises as `accept`."""
+        """Accept for ever, and run `handler` on each stream in a task. It must close the stream.
+
+        It raises as `accept`. Cancelling also cancels the handlers, unless `task_group` is given.
+        """
         async with AsyncExitStack() as stack:
             if task_group is None:
                 task_group = await stack.enter_async_context(anyio.create_task_group())

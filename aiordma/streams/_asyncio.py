@@ -81,7 +81,7 @@ async def create_connection(
     connect_timeout: float | None = 10.0,
     **options: Unpack[ConnectionOptions],
 ) -> tuple[asyncio.Transport, P]:
-    """As `loop.create_connection`. Cancelling leaves nothing behind.
+    """Connect a protocol, as `loop.create_connection` does. Cancelling leaves nothing behind.
 
     Addresses are tried in turn, whatever `happy_eyeballs_delay` and `interleave` say. The other
     keywords, but for `max_size`, are those of `messages.connect`.
@@ -135,7 +135,10 @@ async def open_connection(
     connect_timeout: float | None = 10.0,
     **options: Unpack[_ClientOptions],
 ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    """As `asyncio.open_connection`; otherwise as `create_connection`."""
+    """Connect, and return a reader and a writer, as `asyncio.open_connection` does.
+
+    The other keywords, the errors and cancellation are as for `create_connection`.
+    """
     reader = asyncio.StreamReader(limit)
     transport, protocol = await create_connection(
         lambda: asyncio.StreamReaderProtocol(reader),
@@ -169,7 +172,7 @@ async def create_server(
     handshake_timeout: float = 10.0,
     **options: Unpack[ConnectionOptions],
 ) -> Server:
-    """As `loop.create_server`. Cancelling leaves nothing behind.
+    """Serve a protocol, as `loop.create_server` does. Cancelling leaves nothing behind.
 
     `reuse_address` and `keep_alive` change nothing; `keepalive` is on by default. The other
     keywords, but for `max_size`, are those of `messages.listen`.
@@ -204,7 +207,10 @@ async def start_server(
     handshake_timeout: float = 10.0,
     **options: Unpack[_ServerOptions],
 ) -> Server:
-    """As `asyncio.start_server`; otherwise as `create_server`."""
+    """Call `client_connected_cb(reader, writer)` for each client, as `asyncio.start_server` does.
+
+    The other keywords, the errors and cancellation are as for `create_server`.
+    """
     return await create_server(
         lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(limit), client_connected_cb),
         host,

@@ -21,13 +21,13 @@ class Inflow:
         aborts_at_shutdown: Whether cancelling its task aborts the connection.
     """
 
-    def __init__(self, pipe: MessagePipe, on_news: Callable[[], object]) -> None:
+    def __init__(self, pipe: MessagePipe, on_change: Callable[[], object]) -> None:
         self.chunks: deque[bytes | memoryview] = deque()
         self.has_ended = False
         self.error: RdmaError | None = None
         self.aborts_at_shutdown = True
         self._pipe = pipe
-        self._on_news = on_news
+        self._on_change = on_change
         self._nbytes = 0
         self._is_discarding = False
         self._room = pipe.runtime.wait_queue()
@@ -60,7 +60,7 @@ class Inflow:
                 if not self._is_discarding:
                     self.chunks.append(chunk)
                     self._nbytes += len(chunk)
-                    self._on_news()
+                    self._on_change()
                 while self._nbytes >= READ_AHEAD:
                     await self._room.wait()
         except PeerClosedError:
@@ -68,10 +68,10 @@ class Inflow:
         except RdmaError as error:
             self.error = error
         self.has_ended = True
-        self._on_news()
+        self._on_change()
 
     def _on_task_end(self) -> None:
         if self.aborts_at_shutdown and not self.has_ended:
             self.has_ended, self.error = True, ClosedError("the event loop is shutting down")
             self._pipe.abort()
-            self._on_news()
+            self._on_change()

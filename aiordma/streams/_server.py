@@ -126,7 +126,7 @@ class Server(Resource, asyncio.AbstractServer):  # type: ignore[misc]
             transport.abort()
 
     async def wait_closed(self) -> None:
-        """Wait until it is closed and all its connections have ended."""
+        """Wait until it is closed and its connections have ended. Cancelling closes nothing."""
         await self._over.until(self._is_over)
 
     def __repr__(self) -> str:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Unpack
 
 from .._cm import connect, listen
-from .._core import QP, Device, QPOptions, link_of, shut_down
+from .._core import QP, Device, QPOptions, aclose_links, link_of
 from .._runtime import Resource, current_runtime, factory
 
 
@@ -27,7 +27,7 @@ class Pair(Resource):
         return 2
 
     async def _flush(self, after_error: bool) -> None:
-        await shut_down([link_of(qp) for qp in self._qps])
+        await aclose_links([link_of(qp) for qp in self._qps])
 
     def _destroy(self) -> None:
         for qp in self._qps:
