@@ -11,6 +11,7 @@ from pathlib import Path
 import anyio
 import anyio.lowlevel
 import pytest
+from soft_objects import soft_objects
 
 import aiordma
 from aiordma import Access, RemoteRegion
@@ -88,9 +89,9 @@ def open_fds():
 
 
 def rdma_resources():
-    """The QPs, CQs, regions and rdma_cm ids that the kernel counts."""
+    """The QPs, CQs, regions and rdma_cm ids that the kernel counts, or the soft device has."""
     if on_soft():
-        return None
+        return soft_objects()
     words = subprocess.check_output(["rdma", "resource"], text=True).split()
     return {kind: int(words[words.index(kind) + 1]) for kind in ("qp", "cq", "mr", "cm_id")}
 

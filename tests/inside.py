@@ -1,6 +1,7 @@
 """Ways into the product's private objects, for tests that must see them."""
 
 from aiordma._core import control_of, domain_of, state_of
+from aiordma._core.pins import Pin
 
 
 def nic_of(device):
@@ -22,3 +23,15 @@ def driver_cq(cq):
 def pins_on(device):
     """How many registrations it has, each QP's own buffers among them."""
     return len(domain_of(device).pins.live)
+
+
+def record_pins(monkeypatch):
+    """A list that gets the size of each pin made from now on, on any device."""
+    sizes, register = [], Pin.register
+
+    def recording(pin, *args, **kwargs):
+        sizes.append(pin.nbytes)
+        register(pin, *args, **kwargs)
+
+    monkeypatch.setattr(Pin, "register", recording)
+    return sizes

@@ -99,6 +99,7 @@ async def test_empty_batches_do_not_starve_the_loop(qp_pair):
 
 
 async def test_a_task_whose_answers_come_at_once_does_not_starve_the_loop(rdma_device):
+    """Whether it spins depends on the device; model/test_spin.py makes sure that it does."""
     async with (
         connected_pair(device=rdma_device, busy_poll=1000) as (a, b),
         rdma_device.alloc(8, access=ALL_ACCESS) as region,

@@ -9,7 +9,7 @@ import weakref
 import anyio
 import numpy as np
 import pytest
-from helpers import ALL_ACCESS, footprint, landed, on_soft
+from helpers import ALL_ACCESS, footprint, landed, on_soft, turns
 
 import aiordma
 from aiordma import Access
@@ -183,11 +183,14 @@ async def test_closing_a_device_closes_what_was_made_on_it():
         await device.alloc(1)
 
 
-async def test_an_idle_qp_causes_no_wake_ups_after_traffic(monkeypatch):
-    async with connected_pair(busy_poll=0) as (a, b):
-        await a.send(b"traffic")
-        await b.recv()
-        await anyio.wait_all_tasks_blocked()
+@pytest.mark.parametrize("options", [{}, {"busy_poll": 0}], ids=["default", "never_polling"])
+async def test_an_idle_qp_causes_no_wake_ups_after_traffic(monkeypatch, options):
+    async with connected_pair(**options) as (a, b):
+        for _ in range(50):
+            await a.post_send(b"traffic")
+            await b.recv()
+        await anyio.sleep(0.005)  # the default window is at most 1 ms
+        await turns(3)
         loop, scheduled = a._runtime.loop, []
         with monkeypatch.context() as patch:
             for name in ("call_soon", "call_later"):

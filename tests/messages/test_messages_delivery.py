@@ -9,6 +9,7 @@ import anyio
 import numpy as np
 import pytest
 from helpers import ALL_ACCESS, refusal_of, turns, until
+from inside import pins_on, record_pins
 
 from aiordma import (
     Access,
@@ -72,7 +73,7 @@ async def test_a_list_is_one_message(pair):
         assert await cross(a, [], b.recv()) == b""
 
 
-async def test_regions_are_not_registered_again(pair):
+async def test_regions_are_not_registered_again(pair, monkeypatch):
     data = noise(3 * LARGE)
     async with pair() as (a, b):
         source = await a.device.alloc(len(data), access=Access.REMOTE_READ)
@@ -80,12 +81,15 @@ async def test_regions_are_not_registered_again(pair):
         source.view[:] = data
         idle = a.stats().pinned_bytes
         assert idle <= 256 << 10
+        pinned = record_pins(monkeypatch)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(a.send, source[1:])
             await b.next_size()
             assert a.stats().pinned_bytes == idle
             assert await b.recv_into(target[8:]) == len(data) - 1
         assert target.view[8:-1] == data[1:]
+        # iWARP reads only into memory that has REMOTE_WRITE.
+        assert pinned == ([len(data) - 1] if b.device.capabilities.transport == "iwarp" else [])
         assert await cross(b, target[8:-1], a.recv()) == data[1:]  # a local-only region
         assert await cross(a, source[:5], b.recv()) == data[:5]
 
@@ -102,6 +106,7 @@ async def test_memory_without_a_view_is_read_by_the_peer(pair):
 
 async def test_a_registration_ends_with_its_transfer(pair):
     async with pair() as (a, b):
+        before = pins_on(a.device), pins_on(b.device)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(a.send, noise(LARGE))
             await until(
@@ -109,6 +114,7 @@ async def test_a_registration_ends_with_its_transfer(pair):
             )
             offer = b._pipe._protocol.inbox[0].parts[1]
             await b.recv()
+        assert (pins_on(a.device), pins_on(b.device)) == before
         await refusal_of(b, b.read(bytearray(len(offer)), offer), "rkey")
 
 

@@ -78,7 +78,8 @@ async def test_closing_on_a_silent_link_is_bounded(pair, rdma_faults, monkeypatc
     async with pair(keepalive=None, ack_timeout=1000) as (a, b):
         rdma_faults.silence(a)
         await a.send(b"never acknowledged")
-        await a.aclose()
+        with anyio.fail_after(5):  # the NIC's retries alone would take far longer
+            await a.aclose()
         b.abort()
 
 

@@ -157,3 +157,54 @@ def test_every_event_is_acknowledged_by_the_devices_own_count():
             assert model_nic.counters()["unacked_cq_events"] == 0
     """
     on_model(snippet + NOTHING_IS_LEFT)
+
+
+def test_a_cq_with_an_unacknowledged_event_is_reported_and_not_waited_for():
+    snippet = """
+        import logging
+        from aiordma._core import domain_of
+
+        logging.basicConfig(stream=sys.stdout)
+        async with aiordma.open_device() as device, device.create_cq() as cq:
+            a, b = await aiordma.testing.connected_pair(cq=cq, busy_poll=0)
+            await asyncio.sleep(0)
+            a.post_send(b"x")
+            assert domain_of(device).adapter.channel.get_event()  # behind the engine's back
+            assert cq.events_fetched - cq.events_acked == 1
+            assert model_nic.counters()["unacked_cq_events"] == 1
+            a.abort(), b.abort()
+    """
+    assert "destroy a CQ: [Errno 16] 1 of its events are not acknowledged" in on_model(snippet)
+
+
+def test_other_threads_run_during_each_control_verb():
+    snippet = """
+        import threading, time
+
+        async def session():
+            async with aiordma.listen("localhost", 0, on_request=lambda _: False) as listener:
+                await asyncio.gather(
+                    aiordma.connect("localhost", listener.port), return_exceptions=True
+                )
+            async with aiordma.testing.connected_pair():
+                pass
+
+        def start_session():
+            thread = threading.Thread(target=lambda: asyncio.run(session()))
+            thread.start()
+            return thread
+
+        from aiordma._runtime import finish_destroying
+        start_session().join()
+        finish_destroying(hanging=True)
+        for verb in sorted({call.verb for call in model_nic.calls() if call.control}):
+            print(verb, flush=True)
+            with model_nic.held(verb):  # if the verb keeps the GIL, this block never ends
+                thread = start_session()
+                while not model_nic.counters()["blocked_calls"]:
+                    time.sleep(0)
+            thread.join()
+            finish_destroying(hanging=True)
+    """
+    verbs = on_model(snippet).split()
+    assert {"ibv_modify_qp", "ibv_destroy_qp", "ibv_dereg_mr", "rdma_destroy_id"} <= set(verbs)

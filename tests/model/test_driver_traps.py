@@ -68,6 +68,17 @@ def test_localhost_is_never_bound_or_dialled(transport):
     )
 
 
+@pytest.mark.parametrize("transport", ["infiniband", "roce", "iwarp"])
+def test_a_listener_on_localhost_turns_another_address_away(transport):
+    snippet = """
+        async with aiordma.listen("localhost", 0) as listener:
+            other = aiordma.list_devices()[1].name
+            connecting = aiordma.connect(listener.host, listener.port, device=other)
+            print(*await asyncio.gather(connecting, return_exceptions=True))
+    """
+    assert "for its own host only" in run(snippet, transport=transport, devices=2)
+
+
 def test_an_ipoib_or_iwarp_port_has_the_addresses_of_its_interfaces():
     def interface(hardware, *addresses, is_up=True):
         return Interface(is_up, hardware, [ip_address(address) for address in addresses])
@@ -159,6 +170,18 @@ def test_an_empty_request_uses_no_stale_entry(personality):
         """,
         personality,
         irdma_trap=personality != "siw",
+    )
+
+
+def test_siw_takes_an_empty_posted_receive():
+    run(
+        """
+        async with connected_pair(recv_size=None) as (a, b):
+            pending = b.post_recv(bytearray())
+            await a.send(b"")
+            assert (await pending).nbytes == 0
+        """,
+        "siw",
     )
 
 
