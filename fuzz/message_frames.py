@@ -10,7 +10,7 @@ from contextlib import suppress
 import atheris
 import from_source  # noqa: F401
 
-with atheris.instrument_imports(include=["aiordma.messages"]):
+with atheris.instrument_imports(include=["aiordma._pipe"]):
     from aiordma import RemoteRegion
     from aiordma._pipe import wire
     from aiordma._pipe.handshake import Handshake, Refused, check_greeting

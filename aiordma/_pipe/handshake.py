@@ -5,12 +5,24 @@ import secrets
 import struct
 from collections.abc import Callable
 
-from .wire import HELLO, MIN_SLOT_BYTES, MIN_WINDOW, PROOF, REFUSE, RecvLimits
+from .wire import (
+    ALL_FEATURES,
+    HELLO,
+    MIN_SLOT_BYTES,
+    MIN_WINDOW,
+    PROOF,
+    REFUSE,
+    Feature,
+    RecvLimits,
+)
 
 MAGIC = b"aiordmsg"
 VERSION = 1
 _GREETING = struct.Struct("!8sBB16s")  # magic, oldest and newest version, service
 _HELLO = struct.Struct("!BxBBIQ32s")  # kind, has a secret, the limits, a nonce
+# The tail of a HELLO. Version 1 lets it hold anything, so a mark says that these are features.
+_FEATURES = struct.Struct("!4sQ")
+_FEATURES_MARK = b"feat"
 
 
 class Refused(Exception):
@@ -33,6 +45,20 @@ def check_greeting(private_data: bytes, service: str) -> None:
         )
 
 
+def _hello(ours: RecvLimits, *, has_secret: bool) -> bytes:
+    nonce = secrets.token_bytes(32)
+    fields = _HELLO.pack(HELLO, has_secret, ours.window, ours.slot_bytes, ours.max_size, nonce)
+    return fields + _FEATURES.pack(_FEATURES_MARK, ours.features)
+
+
+def _features_of(hello: bytes) -> Feature:
+    """Those that we know."""
+    tail = hello[_HELLO.size :]
+    if len(tail) < _FEATURES.size or not tail.startswith(_FEATURES_MARK):
+        return Feature.NONE
+    return Feature(_FEATURES.unpack_from(tail)[1] & int(ALL_FEATURES))
+
+
 class Handshake:
     """One end of the handshake. The client proves first, so a stranger gets no proof."""
 
@@ -49,7 +75,7 @@ class Handshake:
         self._secret = secret
         self._least_size = least_size
         self._is_client = is_client
-        self._our_hello = _HELLO.pack(HELLO, secret is not None, *ours, secrets.token_bytes(32))
+        self._our_hello = _hello(ours, has_secret=secret is not None)
         self._their_hello = b""
         self._theirs: RecvLimits | None = None
         if is_client:
@@ -76,7 +102,7 @@ class Handshake:
         if bool(has_secret) != (self._secret is not None):
             raise Refused("only one end has a secret; give both the same secret=")
         self._their_hello = frame
-        self._theirs = RecvLimits(window, slot_bytes, max_size)
+        self._theirs = RecvLimits(window, slot_bytes, max_size, _features_of(frame))
         if not self._is_client:
             self._emit(self._our_hello)
         if self._secret is None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._arguments import byte_count, time_limit
 from .._core import QPOptions, TransportOptions
-from .wire import RESERVED_SLOTS, SLOT_BYTES, WINDOW, RecvLimits
+from .wire import ALL_FEATURES, RESERVED_SLOTS, SLOT_BYTES, WINDOW, RecvLimits
 
 KEEPALIVE_SECONDS = 60.0
 MAX_SIZE = 16 << 30
@@ -51,7 +51,7 @@ class MessageSettings:
         if self.keepalive == 0:
             raise ValueError("keepalive must be more than 0 seconds; None turns it off")
         max_size = byte_count("max_size", rest.pop("max_size", MAX_SIZE), least_size)
-        self.limits = RecvLimits(WINDOW, SLOT_BYTES, max_size)
+        self.limits = RecvLimits(WINDOW, SLOT_BYTES, max_size, ALL_FEATURES)
         self.secret = _checked_secret(rest.pop("secret", None))
         self.copy_limit = byte_count("copy_limit", rest.pop("copy_limit", COPY_LIMIT))
         self.qp: QPOptions = rest | {"recv_depth": WINDOW + RESERVED_SLOTS, "recv_size": SLOT_BYTES}

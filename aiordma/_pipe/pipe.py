@@ -29,6 +29,7 @@ class MessagePipe:
     Attributes:
         where: The peer's host and port, as errors and logs name them.
         max_size: The largest message that the peer takes.
+        features: Those that both ends have announced.
         closed: This end has closed it. One that has only failed has an `error`, and is still open.
     """
 
@@ -60,6 +61,7 @@ class MessagePipe:
             on_room=lambda: self._sender.on_room(),
             on_end=lambda violation: self._ending.on_protocol_end(violation),
         )
+        self.features = protocol.features
         self._ending = ending = Ending(runtime, link, protocol, self.where)
         ending.on_end = self._on_end
         self._sender = Sender(runtime.reactor, link, protocol, ending, settings.copy_limit)

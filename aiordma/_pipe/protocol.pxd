@@ -7,7 +7,7 @@ cdef list _WHOLE_HEADERS
 
 @cython.final
 cdef class Protocol:
-    cdef public object ours, theirs, inbox, on_arrival, consumer
+    cdef public object ours, theirs, inbox, on_arrival, consumer, control_handlers, features
     cdef public object _emit, _on_room, _on_end, _on_audit, _newest, _missing
     cdef public bint has_ended, _awaits_pong, send_closed, wants_room
     cdef public Py_ssize_t body_bytes, whole_limit

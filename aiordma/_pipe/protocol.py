@@ -73,6 +73,9 @@ class Protocol:
         self.on_arrival = on_arrival
         # If set, it takes each whole message that would be next. It may raise `Violation`.
         self.consumer: Callable[[bytes], object] | None = None
+        # By kind, what takes the body of a feature's credit-free frame. It may raise `Violation`.
+        self.control_handlers: dict[int, Callable[[bytes], object]] = {}
+        self.features = ours.features & theirs.features
         self._emit, self._on_room, self._on_end = emit, on_room, on_end
         self._on_audit = on_audit
         self._next_audit = FRAMES_PER_AUDIT
@@ -144,6 +147,10 @@ class Protocol:
         if not self._awaits_pong:
             self._awaits_pong = True
             self._send(PING)
+
+    def send_control(self, kind: int, body: bytes = b"") -> None:
+        """Send a feature's credit-free frame. The caller bounds how many are in flight."""
+        self._send(kind, body)
 
     def send_close(self) -> None:
         self._send(CLOSE)
@@ -225,6 +232,8 @@ class Protocol:
         elif kind == CLOSE:
             self.end()
             self._on_end(None)
+        elif kind in self.control_handlers:
+            self.control_handlers[kind](bytes(body))
         elif kind != CREDIT:
             raise Violation(f"sent a frame of the unknown kind {kind}")
 

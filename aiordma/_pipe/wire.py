@@ -1,5 +1,6 @@
 """The frames of the message protocol. docs/protocol.md specifies them."""
 
+import enum
 import struct
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ CLOSE = 10  # 1
 HELLO = 11  # 1
 PROOF = 12  # 1
 REFUSE = 13  # 1
+WIDEN = 14  # 1
 
 MAX_OFFERS = 4
 RESERVED_SLOTS = 16
@@ -33,12 +35,23 @@ WINDOW = 48
 SLOT_BYTES = 2048
 
 
+class Feature(enum.IntFlag):
+    """What an end announces in its HELLO. A feature is used only if both ends have it."""
+
+    NONE = 0
+    WIDE_FRAMES = 1 << 0
+
+
+ALL_FEATURES = Feature(sum(Feature))
+
+
 class RecvLimits(NamedTuple):
     """What one end is able to receive."""
 
     window: int
     slot_bytes: int
     max_size: int
+    features: Feature = Feature.NONE
 
 
 class Violation(Exception):

@@ -245,3 +245,21 @@ def test_versions_must_overlap():
     check_greeting(MAGIC + b"\1\5messages", "messages")
     with pytest.raises(Refused, match="versions 2 to 3"):
         check_greeting(MAGIC + b"\2\3messages", "messages")
+
+
+@pytest.mark.parametrize(
+    ("tail", "features"),
+    [
+        (b"", wire.Feature.NONE),
+        (b"\xff" * 40, wire.Feature.NONE),
+        (b"feat\xff", wire.Feature.NONE),
+        (b"feat" + bytes(8), wire.Feature.NONE),
+        (b"feat" + b"\xff" * 8 + b"more", wire.ALL_FEATURES),
+    ],
+)
+def test_a_hello_has_the_features_that_its_tail_marks_and_we_know(tail, features):
+    up = []
+    Handshake(up.append, TERMS._replace(features=wire.ALL_FEATURES), None, is_client=True)
+    assert up[0][48:] == b"feat" + int(wire.ALL_FEATURES).to_bytes(8)
+    server = Handshake([].append, TERMS, None, is_client=False)
+    assert server.receive(up[0][:48] + tail).features == features
