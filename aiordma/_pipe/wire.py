@@ -40,6 +40,7 @@ class Feature(enum.IntFlag):
 
     NONE = 0
     WIDE_FRAMES = 1 << 0
+    TENSORS = 1 << 1
 
 
 ALL_FEATURES = Feature(sum(Feature))

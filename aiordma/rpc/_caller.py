@@ -58,7 +58,7 @@ class Caller:
         self._after_end = after_end
         self.pipe = pipe
         self.reactor = pipe.runtime.reactor
-        self._packer = Packer(pipe.max_size)
+        self._packer = Packer(pipe.max_size, pipe.features)
         self._names: dict[str, bytes] = {}
         self.calls: dict[int, OpenCall] = {}
         self._last_id = 0

@@ -11,7 +11,7 @@ cdef class Packer:
     cdef public object _encode
     cdef public list _attachments
     cdef public Py_ssize_t _search_budget, _depth
-    cdef public object _max_size, _nbytes
+    cdef public object _max_size, _features, _nbytes
 
     cpdef frame(self, kind, call_id, bytes prefix, value)
     cpdef bytes _body(self, value, Py_ssize_t search_budget)

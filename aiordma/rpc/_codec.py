@@ -10,7 +10,7 @@ import msgspec.inspect
 from msgspec.msgpack import Decoder, Encoder, Ext
 
 from .._engine import RegionSlice, RemoteRegion, byte_view, plain_view
-from .._pipe import too_large
+from .._pipe import Feature, too_large
 from . import _arrays
 from ._frames import HEADER, MAX_ATTACHMENTS, Attachments, Frame, with_attachments
 
@@ -45,11 +45,12 @@ def _is_searched(value: Any) -> bool:
 class Packer:
     """Makes frames of values. It is not for two threads."""
 
-    def __init__(self, max_size: int = sys.maxsize) -> None:
+    def __init__(self, max_size: int = sys.maxsize, features: Feature = Feature.NONE) -> None:
         self._encode = Encoder(enc_hook=self._encode_other).encode
         self._attachments: list[Any] = []
         self._search_budget = self._depth = 0
         self._max_size = max_size
+        self._features = features
         self._nbytes = 0  # of this value's arrays and large buffers so far
 
     def frame(self, kind: int, call_id: int, prefix: bytes, value: object) -> Frame:

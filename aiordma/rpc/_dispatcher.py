@@ -99,7 +99,7 @@ class Dispatcher:
         self.on_idle: Callable[[], object] = lambda: None
         self.pipe = pipe
         self._handlers = handlers
-        self.packer = Packer(pipe.max_size)
+        self.packer = Packer(pipe.max_size, pipe.features)
         self.framer = Framer(pipe, self, max_calls)
         self.unanswered: dict[int, Call] = {}
         self.replies_out = 0  # how many of those have a reply queued, so may be done at the client
