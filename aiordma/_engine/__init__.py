@@ -1,6 +1,7 @@
 """Work slots, posting, the drain and waiters: written once, for every driver and loop."""
 
 from .engine import (
+    ITEM_SIZES,
     Completion,
     CompletionChannel,
     CompletionQueue,
@@ -18,6 +19,7 @@ from .engine import (
     WaitQueue,
     address_of,
     byte_view,
+    dtype_of,
     flattened,
     plain_view,
     qp_of,
@@ -25,6 +27,7 @@ from .engine import (
 from .engine import _unpickle_remote_region as unpickle_remote_region
 
 __all__ = [
+    "ITEM_SIZES",
     "Completion",
     "CompletionChannel",
     "CompletionQueue",
@@ -42,6 +45,7 @@ __all__ = [
     "WaitQueue",
     "address_of",
     "byte_view",
+    "dtype_of",
     "flattened",
     "plain_view",
     "qp_of",

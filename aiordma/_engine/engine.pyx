@@ -35,6 +35,7 @@ logger = logging.getLogger("aiordma")
 include "reactor.pxi"
 include "spin.pxi"
 include "waiters.pxi"
+include "dlpack.pxi"
 include "memory.pxi"
 include "pages.pxi"
 include "results.pxi"

@@ -3,16 +3,27 @@
 cdef object REMOTE_LAYOUT = struct.Struct("!QQI")
 cdef object FIELD_NAME = re.compile(":[^:]*:")
 cdef str HOLDS_POINTERS = "an array of Python objects holds pointers, not data"
+cdef dict FORMAT_KINDS = {
+    **dict.fromkeys("bhilqn", "int"), **dict.fromkeys("BHILQN", "uint"),
+    **dict.fromkeys("efd", "float"), "?": "bool",
+}
 cdef object LARGEST_32 = 0xFFFF_FFFF
 cdef object LARGEST_64 = 0xFFFF_FFFF_FFFF_FFFF
 
 
 cpdef memoryview plain_view(buffer):
-    """A view of any buffer of plain data, in its own shape. It copies nothing."""
+    """A view of any buffer of plain data, or DLPack tensor, in its own shape and memory."""
     try:
         view = memoryview(buffer)
-    except TypeError:
-        raise TypeError(f"expected a bytes-like object, not {type(buffer).__name__}") from None
+    except (TypeError, BufferError) as error:  # JAX has a buffer for only some of its dtypes
+        if hasattr(type(buffer), "__dlpack__"):
+            view = None
+        elif isinstance(error, BufferError):
+            raise
+        else:
+            raise TypeError(
+                f"expected a bytes-like object or a tensor, not {type(buffer).__name__}"
+            ) from None
     except ValueError:
         # The buffer protocol has no format for some of NumPy's dtypes, such as datetime64.
         numpy = sys.modules.get("numpy")
@@ -21,6 +32,8 @@ cpdef memoryview plain_view(buffer):
         if buffer.dtype.hasobject:
             raise TypeError(HOLDS_POINTERS) from None
         return memoryview(numpy.asarray(buffer).view(f"V{buffer.itemsize}"))
+    if view is None:
+        return memoryview(host_tensor(buffer))
     if "O" in view.format and "O" in FIELD_NAME.sub("", view.format):
         raise TypeError(HOLDS_POINTERS)
     return view
@@ -42,8 +55,27 @@ cpdef memoryview flattened(memoryview view, bint copy_if_scattered):
     if is_contiguous(view):
         return view.cast("B")
     if not copy_if_scattered:
-        raise ValueError("the buffer must be C-contiguous; see numpy.ascontiguousarray")
+        raise ValueError(
+            "the buffer must be C-contiguous, and not transposed, strided or expanded; "
+            "see numpy.ascontiguousarray or Tensor.contiguous"
+        )
     return memoryview(view.tobytes())
+
+
+def dtype_of(buffer, memoryview view not None):
+    """The name of the elements' type, given the buffer and its `plain_view`."""
+    if type(view.obj) is HostTensor:
+        return (<HostTensor>view.obj).dtype
+    dtype = getattr(buffer, "dtype", None)
+    if hasattr(dtype, "isnative"):
+        return numpy_dtype_name(dtype)
+    kind = FORMAT_KINDS.get(view.format.lstrip("@="))
+    return view.format if kind is None else kind if kind == "bool" else f"{kind}{8 * view.itemsize}"
+
+
+@functools.lru_cache(maxsize=256)
+def numpy_dtype_name(dtype):
+    return str(dtype)  # which is slow, and gives the byte order unless that is this host's
 
 
 cpdef size_t address_of(memoryview view):

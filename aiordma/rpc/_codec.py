@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import typing
 from io import BytesIO
 from typing import Any
 
@@ -10,14 +11,16 @@ import msgspec.inspect
 from msgspec.msgpack import Decoder, Encoder, Ext
 
 from .._engine import RegionSlice, RemoteRegion, byte_view, plain_view
+from .._errors import UnsupportedError
 from .._pipe import Feature, too_large
-from . import _arrays
+from . import _arrays, _tensors
 from ._frames import HEADER, MAX_ATTACHMENTS, Attachments, Frame, with_attachments
 
 # MessagePack's extension codes.
 REMOTE_REGION = 1
 ARRAY = 2
 BUFFER = 3
+TENSOR = 4
 
 INLINE_ARRAY_BYTES = 1024
 INLINE_BUFFER_BYTES = 16 << 10
@@ -27,6 +30,7 @@ _BUFFERS = frozenset({bytes, bytearray, memoryview})
 
 _pack_header = HEADER.pack
 _array_decoder = Decoder(tuple[Any, list[int], bytes | int])
+_tensor_decoder = Decoder(tuple[str, str, list[int], bytes | int])
 _index_decoder = Decoder(int)
 
 
@@ -54,7 +58,10 @@ class Packer:
         self._nbytes = 0  # of this value's arrays and large buffers so far
 
     def frame(self, kind: int, call_id: int, prefix: bytes, value: object) -> Frame:
-        """Raises `TypeError` or `ValueError` for a value that cannot be sent."""
+        """Raises `TypeError` or `ValueError` for a value that cannot be sent.
+
+        Raises `UnsupportedError` for one that is in a GPU's memory, or too new for the peer.
+        """
         try:
             try:
                 body = self._body(value, SEARCHED_VALUES)
@@ -127,17 +134,38 @@ class Packer:
         if isinstance(value, RegionSlice):
             return self._refer_to(value)
         if _arrays.is_array(value):
+            if _tensors.has_tensor_dtype(value):
+                return self._encode_tensor(value)
             self._count(value.nbytes)
             description, data = _arrays.take_apart(value)
-            index = self._attach(data) if len(data) > INLINE_ARRAY_BYTES else None
-            fields = description, value.shape, data if index is None else index
-            return Ext(ARRAY, msgspec.msgpack.encode(fields))
+            return Ext(ARRAY, msgspec.msgpack.encode((description, value.shape, self._place(data))))
         if (plain := _arrays.plain_scalar(value)) is not None:
             return plain
+        if _tensors.is_tensor(value):
+            return self._encode_tensor(value)
         raise TypeError(
             f"a {type(value).__name__} cannot be sent. Use plain values, dataclasses, "
-            "msgspec Structs, buffers, NumPy arrays or RemoteRegions"
+            "msgspec Structs, buffers, arrays, tensors or RemoteRegions"
         )
+
+    def _encode_tensor(self, tensor: Any) -> Ext:
+        self._need_tensors(tensor)
+        view = plain_view(tensor)
+        self._count(view.nbytes)
+        library, dtype, data = _tensors.take_apart(tensor, view)
+        return Ext(TENSOR, msgspec.msgpack.encode((library, dtype, view.shape, self._place(data))))
+
+    def _need_tensors(self, value: object) -> None:
+        if Feature.TENSORS not in self._features:
+            raise UnsupportedError(
+                f"the peer's aiordma is too old to receive this {type(value).__name__}. "
+                "Upgrade it, or send a NumPy array of a standard dtype."
+            )
+
+    def _place(self, data: memoryview) -> memoryview | int:
+        """An array's bytes if they travel inline, or else their attachment's index."""
+        index = self._attach(data) if len(data) > INLINE_ARRAY_BYTES else None
+        return data if index is None else index
 
 
 class Extensions:
@@ -154,8 +182,10 @@ class Extensions:
             return self._take(_index_decoder.decode(data)).getvalue()
         if code == ARRAY:
             description, shape, where = _array_decoder.decode(data)
-            store = self._take(where) if isinstance(where, int) else BytesIO(where)
-            return _arrays.put_together(description, shape, store.getbuffer())
+            return _arrays.put_together(description, shape, self._bytes_at(where))
+        if code == TENSOR:
+            library, dtype, shape, where = _tensor_decoder.decode(data)
+            return _tensors.put_together(library, dtype, shape, self._bytes_at(where))
         raise ValueError(f"the MessagePack extension {code} is unknown")
 
     def decode_buffers(self, code: int, data: memoryview) -> object:
@@ -165,6 +195,9 @@ class Extensions:
         """Forget all but the first `count` uses, to decode a value again."""
         while len(self.used) > count:
             self.used.popitem()
+
+    def _bytes_at(self, where: bytes | int) -> memoryview:
+        return (self._take(where) if isinstance(where, int) else BytesIO(where)).getbuffer()
 
     def _take(self, index: int) -> BytesIO:
         # Each may be used once, or a short message could cause many copies of a large one.
@@ -176,6 +209,8 @@ class Extensions:
 
 def _check_other(kind: Any, value: object) -> object:
     """msgspec goes on to check that the value is an instance of the class."""
+    if library := _tensors.library_of_type(typing.get_origin(kind) or kind):
+        value = _tensors.convert(value, library)
     if _arrays.is_array_type(kind) and _arrays.is_array(value):
         _arrays.check_dtype(kind, value)
     elif kind is RemoteRegion and isinstance(value, bytes):
@@ -244,12 +279,16 @@ def _check_receivable(info: object, seen: set[int]) -> None:
     if isinstance(info, msgspec.inspect.DictType) and _is_map(info.key_type):
         raise TypeError("a dict whose keys have fields cannot be received; send a list of pairs")
     if isinstance(info, msgspec.inspect.CustomType):
-        if info.cls not in (RemoteRegion, object) and not _arrays.is_array_type(info.cls):
+        if info.cls not in (RemoteRegion, object) and not _is_array_class(info.cls):
             raise TypeError(f"a {info.cls.__name__} cannot be received")
     elif isinstance(info, msgspec.inspect.Type | msgspec.inspect.Field | tuple):
         seen.add(id(info))
         for member in info if isinstance(info, tuple) else msgspec.structs.astuple(info):
             _check_receivable(member, seen)
+
+
+def _is_array_class(kind: object) -> bool:
+    return _tensors.library_of_type(typing.get_origin(kind) or kind) is not None
 
 
 def _is_map(info: msgspec.inspect.Type) -> bool:
