@@ -83,7 +83,11 @@ async def test_a_value_arrives_as_the_kind_of_array_that_was_sent(torch, jax, se
     async with serve(echo) as client:
         for tensor in torch_views(torch):
             (back,) = await client.call("echo", [tensor])
-            assert (type(back), back.dtype, back.shape) == (torch.Tensor, tensor.dtype, tensor.shape)
+            assert (type(back), back.dtype, back.shape) == (
+                torch.Tensor,
+                tensor.dtype,
+                tensor.shape,
+            )
             assert bytes_of(torch, back) == bytes_of(torch, tensor)
         for name in DTYPES:
             grid = (np.arange(3000) % 7).reshape(50, 60).astype(name)
