@@ -16,7 +16,16 @@ with atheris.instrument_imports(include=["aiordma._pipe"]):
     from aiordma._pipe.handshake import Handshake, Refused, check_greeting
     from aiordma._pipe.protocol import LongMessage, Protocol
 
-TERMS = wire.RecvLimits(window=8, slot_bytes=256, max_size=40)
+TERMS = wire.RecvLimits(window=8, slot_bytes=256, max_size=40, features=wire.ALL_FEATURES)
+
+
+class Nowhere:
+    widest_frame = 1000
+
+    def push(self, *_: object) -> None:
+        pass
+
+    has_room = widen = push
 
 
 def some_frame(data: atheris.FuzzedDataProvider) -> bytes:
@@ -54,7 +63,7 @@ def play_protocol(data: atheris.FuzzedDataProvider) -> None:
     protocol = Protocol(
         TERMS,
         TERMS,
-        emit=lambda _: None,
+        Nowhere(),
         on_arrival=lambda: None,
         on_room=lambda: None,
         on_end=endings.append,

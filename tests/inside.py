@@ -21,8 +21,13 @@ def driver_cq(cq):
 
 
 def pins_on(device):
-    """How many registrations it has, each QP's own buffers among them."""
-    return len(domain_of(device).pins.live)
+    """How many registrations it has, each QP's own buffers among them, but not the pool's."""
+    domain = domain_of(device)
+    return len(domain.pins.live) - len(domain.blocks.slabs)
+
+
+def blocks_of(device):
+    return domain_of(device).blocks.pool
 
 
 def record_pins(monkeypatch):

@@ -7,6 +7,7 @@ from .._engine import Link
 from .._errors import RdmaError
 from .._runtime import Handle
 from .adapter import Adapter
+from .blocks import BlockSupply
 from .pins import Pins
 
 
@@ -26,6 +27,7 @@ class Domain:
         self.pd = pd
         self.pkey_index = pkey_index
         self.pins = Pins(adapter, pd, self.check_usable)
+        self.blocks = BlockSupply(self.pins)
         self.links: dict[Link, None] = {}
         self.error: RdmaError | None = None
         self._is_destroyed = False
@@ -40,6 +42,7 @@ class Domain:
         self.error = error
         if not self._is_destroyed:
             self._is_destroyed = True
+            self.blocks.destroy()
             self.pins.destroy()
             self.pd.destroy()
             self.adapter.release(self)

@@ -23,6 +23,8 @@ Span = tuple[int, int, Any]  # an address, a size, and what holds that memory in
 # A long message is pinned a piece at a time.
 SMALLEST_PIECE = 16 << 10
 LARGEST_PIECE = 2 << 20
+# What a process may pin for wide frames, unless a quarter of its locked-memory limit is less.
+MOST_FOR_BLOCKS = 128 << 20
 
 # UCX's estimate of what registering costs. Deregistering costs less.
 _MICROSECONDS_PER_CALL = 16
@@ -51,13 +53,18 @@ def span_of(view: memoryview) -> Span:
     return address_of(view), len(view), view
 
 
-class _OfferBudget:
-    """The bytes that the whole process has pinned for peers to read."""
+def microseconds_to_pin(spans: int, nbytes: int) -> float:
+    return spans * _MICROSECONDS_PER_CALL + nbytes * _MICROSECONDS_PER_BYTE
+
+
+class _Budget:
+    """The bytes that the whole process has pinned for one purpose."""
 
     def __init__(self) -> None:
-        self.reset()
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)  # a child has pinned nothing
 
-    def reset(self) -> None:
+    def _reset(self) -> None:
         self._used = 0
         self._lock = threading.Lock()
 
@@ -72,8 +79,7 @@ class _OfferBudget:
             self._used -= nbytes
 
 
-_offer_budget = _OfferBudget()
-os.register_at_fork(after_in_child=_offer_budget.reset)  # a child has pinned nothing
+_offer_budget, _block_budget = _Budget(), _Budget()
 
 
 class _Registrations:
@@ -133,15 +139,15 @@ class _Registrations:
 class Pin:
     """The registrations of some spans of memory, which are made and destroyed together."""
 
-    def __init__(self, pins: "Pins", spans: list[Span], access: int, charge: int = 0) -> None:
+    def __init__(
+        self, pins: "Pins", spans: list[Span], access: int, budget: _Budget | None = None
+    ) -> None:
         """It takes the list over, and empties it when it is destroyed."""
         self.nbytes = sum([span[1] for span in spans])
         self.addr = spans[0][0]
-        self.microseconds = (
-            len(spans) * _MICROSECONDS_PER_CALL + self.nbytes * _MICROSECONDS_PER_BYTE
-        )
+        self.microseconds = microseconds_to_pin(len(spans), self.nbytes)
         self._pins = pins
-        on_destroyed = functools.partial(pins.forget, key := object(), charge)
+        on_destroyed = functools.partial(pins.forget, key := object(), budget, self.nbytes)
         self._registrations = _Registrations(spans, access, on_destroyed)
         self.handle = Handle[_Registrations](pins.workers, pins.lane, "a region", pins.pd)
         self.handle.holding(self._registrations).keep = spans, self._registrations
@@ -235,7 +241,7 @@ class Pins:
         if not _offer_budget.take(len(piece), limit):
             return None
         try:
-            return await self._register(self._new([span_of(piece[:])], _TO_OFFER, len(piece)))
+            return await self._register(self._new([span_of(piece[:])], _TO_OFFER, _offer_budget))
         except RdmaError:
             return None
 
@@ -246,20 +252,23 @@ class Pins:
 
     def for_work_now(self, spans: list[Span], is_filled: bool, is_read: bool) -> Pin:
         """As `for_work`, for a call that cannot wait."""
-        pin = self._new(spans, self._access_for(is_filled, is_read))
-        try:
-            pin.register(may_bounce=True)
-        except BaseException:
-            pin.destroy_now()
-            raise
-        return pin
+        return self._register_now(self._new(spans, self._access_for(is_filled, is_read)), True)
 
-    def forget(self, key: object, charge: int) -> None:
+    def for_blocks_now(self, slab: memoryview) -> Pin | None:
+        """For a pool of blocks. None if it would pass the process's budget for those."""
+        self._check_usable()
+        limit = self.context.locked_memory_limit()
+        most = MOST_FOR_BLOCKS if limit is None else min(limit // 4, MOST_FOR_BLOCKS)
+        if not _block_budget.take(len(slab), most):
+            return None
+        return self._register_now(self._new([span_of(slab)], _TO_FILL, _block_budget), False)
+
+    def forget(self, key: object, budget: _Budget | None, nbytes: int) -> None:
         """A pin has been destroyed, on any thread."""
         del self.live[key]
         self.exposed.discard(key)
-        if charge:
-            _offer_budget.give_back(charge)
+        if budget is not None:
+            budget.give_back(nbytes)
 
     def destroy(self) -> None:
         """If no worker may destroy the domain, leave no pin that a worker could destroy last."""
@@ -272,9 +281,17 @@ class Pins:
         # Asking for no write access spares private mappings a copy.
         return self._to_read_into if is_read else _TO_FILL if is_filled else _TO_SEND
 
-    def _new(self, spans: list[Span], access: int, charge: int = 0) -> Pin:
+    def _new(self, spans: list[Span], access: int, budget: _Budget | None = None) -> Pin:
         self._check_usable()
-        return Pin(self, spans, access, charge)
+        return Pin(self, spans, access, budget)
+
+    def _register_now(self, pin: Pin, may_bounce: bool) -> Pin:
+        try:
+            pin.register(may_bounce)
+        except BaseException:
+            pin.destroy_now()
+            raise
+        return pin
 
     async def _register(self, pin: Pin, lane: Lane | None = None, may_bounce: bool = False) -> Pin:
         lane = lane or self.workers.lane_for_pins(pin.microseconds)

@@ -1,10 +1,13 @@
 """Work slots, posting, the drain and waiters: written once, for every driver and loop."""
 
 from .engine import (
+    BLOCK_BYTES,
     ITEM_SIZES,
+    BlockPool,
     Completion,
     CompletionChannel,
     CompletionQueue,
+    Gather,
     Link,
     Loan,
     Lock,
@@ -27,10 +30,13 @@ from .engine import (
 from .engine import _unpickle_remote_region as unpickle_remote_region
 
 __all__ = [
+    "BLOCK_BYTES",
     "ITEM_SIZES",
+    "BlockPool",
     "Completion",
     "CompletionChannel",
     "CompletionQueue",
+    "Gather",
     "Link",
     "Loan",
     "Lock",

@@ -1,10 +1,10 @@
 """One module, so that the C compiler sees the whole hot path; one file for each of its jobs."""
 
 cimport cython
-from cpython.buffer cimport PyBuffer_IsContiguous
+from cpython.buffer cimport PyBuffer_FillInfo, PyBuffer_IsContiguous
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
-from cpython.memoryview cimport PyMemoryView_GET_BUFFER
+from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.errno cimport ENOTCONN
 from libc.stdint cimport int64_t, uint32_t, uint64_t
@@ -38,6 +38,7 @@ include "waiters.pxi"
 include "dlpack.pxi"
 include "memory.pxi"
 include "pages.pxi"
+include "blocks.pxi"
 include "results.pxi"
 include "work.pxi"
 include "plans.pxi"

@@ -15,15 +15,53 @@ cdef class Link:
 
     # Sending and receiving, for a protocol that has no task of its own.
 
-    def push(self, bytes data not None):
-        """Queue a send without waiting. The queue has no limit; a failure goes to `on_end`."""
+    def push(self, bytes head not None, Gather rest=None, Py_ssize_t nbytes=0):
+        """Queue a send of `head` and the next `nbytes` of `rest`, which are copied now.
+
+        It never waits. The queue has no limit; a failure goes to `on_end`.
+        """
         cdef QueuePair qp = self.qp
+        cdef Py_ssize_t head_size = PyBytes_GET_SIZE(head)
+        cdef Work work
+        if nbytes:
+            (<Gather?>rest).check_has(nbytes)
         if qp.error is not None or qp.is_closing:
+            if nbytes:
+                rest.take(nbytes)
             return
-        cdef Work work = plan_send(qp, data, None)
-        work.pin_now()
+        work = new_work(qp, abi.IBV_WR_SEND, None)
+        cdef char* frame = qp.sends.make_room(work, head_size + nbytes)
+        if frame == NULL:
+            work = plan_send(qp, head + rest.take(nbytes) if nbytes else head, None)
+            work.pin_now()
+        else:
+            memcpy(frame, PyBytes_AS_STRING(head), head_size)
+            if nbytes:
+                rest.copy_to(frame + head_size, nbytes)
         qp.sends.submit(work)
         qp.sends.ring_now_or_soon()
+
+    def has_room(self, Py_ssize_t frames, uint64_t nbytes):
+        """Whether registered memory is free for that many wide frames, of `nbytes` in all."""
+        if frames > 1:  # one may not fit before the end of the staging area
+            nbytes += BLOCK_SIZE + 8 * frames
+        return self.qp.sends.can_stage_now(frames, nbytes) or self.qp.blocks.has_or_asks_for(frames)
+
+    def widen(self, on_wide):
+        """Replace the ring's slots with the pool's blocks as they are reposted, if it has enough.
+
+        Calls `on_wide(size)` once every posted receive has that size.
+        """
+        if self.qp.receives.slot_size < BLOCK_SIZE:
+            self.qp.receives.on_wide = on_wide
+
+    @property
+    def widest_frame(self):
+        return min(<uint64_t>BLOCK_SIZE, self.qp.sends.max_message)
+
+    @property
+    def wide_ring_bytes(self):
+        return BLOCK_SIZE * len(self.qp.receives.blocks or ())
 
     def read(self, local, remote):
         return self.qp.read(local, remote)
@@ -47,7 +85,10 @@ cdef class Link:
                 on_filled()
 
     def deliver_to(self, on_message, on_end):
-        """Call `on_message(bytes)` for each message, then `on_end(error)` once, from the loop."""
+        """Call `on_message` for each message, then `on_end(error)` once, from the loop.
+
+        A message is `bytes`; or, after `widen`, it may be a view, which can be kept.
+        """
         self.qp.on_message, self.qp.on_end = on_message, on_end
         self.qp.need_delivery()
 
@@ -245,7 +286,8 @@ cdef class Link:
         qp.driver_qp = None
         if qp.error is None or (qp.rank == UNEXPLAINED and type(error) is not ClosedError):
             qp.fail(error, EXPLAINED)
-        qp.control.destroy([qp.pool, *[(<Work>work).memory() for work in self.unfinished()]])
+        in_use = [(<Work>work).memory() for work in self.unfinished()]
+        qp.control.destroy([qp.pool, *(qp.receives.blocks or ()), *in_use])
 
     def destroy(self, error):
         """Destroy the QP and fail its work now. Blocks if the NIC can reach the user's memory."""
@@ -273,7 +315,7 @@ cdef class Link:
 
     def drop_pool(self):
         """Release the ring and the staging area. Only after `start_closing` and `destroy`."""
-        self.qp.pool = None
+        self.qp.pool = self.qp.receives.blocks = None
 
 
 def qp_of(Link link not None):

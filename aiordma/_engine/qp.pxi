@@ -19,6 +19,7 @@ cdef class QueuePair:
     cdef RecvQueue receives
     cdef object domain
     cdef object pool  # a view that keeps the ring and the staging area mapped
+    cdef BlockPool blocks
     cdef uint32_t token
     cdef uint64_t wr_id_base
     cdef int64_t window
@@ -46,6 +47,7 @@ cdef class QueuePair:
         self.link, self.control, self.driver_qp, self.domain = link, control, driver_qp, domain
         link.qp = self
         self.pool = pool
+        self.blocks = domain.blocks.pool
         self.window = <int64_t>(busy_poll * 1e9)
         self.cancel_grace = cancel_grace
         self.has_atomics = capabilities.atomics
@@ -228,7 +230,7 @@ cdef class QueuePair:
         if self.error is not None and self.rank == UNEXPLAINED:
             self.control.read_events()
         while self.on_message is not None and queue.taken < queue.arrived and not self.is_closing:
-            self.on_message(queue.take(queue.peek()))
+            self.on_message(queue.take_frame())
         if self.on_end is not None and (self.is_closing or queue.has_ended()):
             on_end, self.on_message, self.on_end = self.on_end, None, None
             on_end(self.refusal())

@@ -21,6 +21,11 @@ cdef class RecvQueue:
     cdef WaitQueue receivers
     cdef uint64_t nbytes
 
+    # Widening: from `first_wide` on, each receive goes to a block in place of the ring's slot.
+    cdef list blocks
+    cdef uint64_t first_wide
+    cdef object on_wide  # set from when it is asked for until it is complete
+
     def __init__(self, QueuePair qp, CompletionQueue cq, capacity, ring, slot_size, lkey):
         self.qp, self.cq = qp, cq
         self.depth = capacity.recv_depth
@@ -47,14 +52,29 @@ cdef class RecvQueue:
         if error:
             self.qp.fail_to_post("ibv_post_recv", error)
 
-    cdef inline uint64_t slot_at(self, uint64_t sequence) noexcept:
-        return self.ring + sequence % self.depth * self.slot_size
+    cdef inline abi.ibv_sge slot_at(self, uint64_t sequence) noexcept:
+        cdef uint64_t index = sequence % self.depth
+        cdef FreeBlock place
+        if self.blocks is None or sequence < self.first_wide:
+            return abi.ibv_sge(self.ring + index * self.slot_size, self.slot_size, self.ring_lkey)
+        place = (<Block>self.blocks[index]).place
+        return abi.ibv_sge(place.addr, BLOCK_SIZE, place.lkey)
 
     cdef refill(self):
         cdef abi.ibv_sge sge
         while self.posted - self.taken < self.depth and self.qp.error is None:
-            sge = abi.ibv_sge(self.slot_at(self.posted), self.slot_size, self.ring_lkey)
-            self.post(&sge, 1 if self.slot_size else 0)
+            sge = self.slot_at(self.posted)
+            self.post(&sge, 1 if sge.length else 0)
+
+    cdef go_on_widening(self):
+        cdef BlockPool pool = self.qp.blocks
+        if self.blocks is None:
+            if pool.has_or_asks_for(self.depth):
+                self.blocks = [pool.take() for _ in range(self.depth)]
+                self.first_wide = self.posted
+        elif self.taken >= self.first_wide:
+            on_wide, self.on_wide = self.on_wide, None
+            on_wide(BLOCK_SIZE)
 
     cdef post_work(self, Work work):
         cdef abi.ibv_sge sges[MAX_SGES]
@@ -146,10 +166,33 @@ cdef class RecvQueue:
         return &self.arrivals[self.taken % self.depth]
 
     cdef bytes take(self, Arrival* arrival):
+        cdef abi.ibv_sge slot = self.slot_at(self.taken)
         cdef bytes data = PyBytes_FromStringAndSize(
-            <char*>self.slot_at(self.taken),
-            0 if arrival.is_write else min(arrival.nbytes, self.slot_size),
+            <char*>slot.addr, 0 if arrival.is_write else min(arrival.nbytes, slot.length)
         )
         self.taken += 1
         self.refill()
         return data
+
+    cdef take_frame(self):
+        """The next message. A wide one stays in its block, if another can be posted instead."""
+        cdef BlockPool pool = self.qp.blocks
+        cdef Block block
+        if self.on_wide is not None:
+            self.go_on_widening()
+        cdef Arrival* arrival = self.peek()
+        if (
+            arrival.nbytes <= self.slot_size
+            or arrival.is_write
+            or self.blocks is None
+            or self.taken < self.first_wide
+            or pool.lent >= MOST_LENT
+            or not pool.has_or_asks_for(1)
+        ):
+            return self.take(arrival)
+        block = <Block>self.blocks[self.taken % self.depth]
+        self.blocks[self.taken % self.depth] = pool.take()
+        frame = block.lend(min(arrival.nbytes, <uint32_t>BLOCK_SIZE))
+        self.taken += 1
+        self.refill()
+        return frame

@@ -150,6 +150,32 @@ cdef class SendQueue:
         self.staged += size
         return self.staging + offset
 
+    cdef inline bint can_stage_now(self, uint64_t requests, uint64_t size) noexcept:
+        """The staging area empties in order, so only what is built at once may take from it."""
+        return (
+            self.backlog.first is None
+            and self.built - self.retired + requests <= self.depth
+            and self.can_stage(aligned(size))
+        )
+
+    cdef char* make_room(self, Work work, uint64_t size) except? NULL:
+        """Give a send that is about to be submitted `size` registered bytes, or return NULL."""
+        cdef Piece* piece
+        cdef Block block
+        if size > self.max_message:
+            return NULL
+        if self.can_stage_now(1, size):
+            piece = work.add_piece(self.stage(aligned(size)), size)
+            piece.lkey = self.staging_lkey
+        elif self.max_inline < size <= BLOCK_SIZE and self.qp.blocks.has(1):
+            work.held = block = self.qp.blocks.take()
+            work.is_zero_copy = True
+            piece = work.add_piece(block.place.addr, size)
+            piece.lkey = block.place.lkey
+        else:
+            return NULL
+        return <char*>piece.addr
+
     cdef int fill_empty_entry(self, abi.ibv_sge* entry) noexcept:
         """Prepare a request that has no data, and give its number of entries.
 

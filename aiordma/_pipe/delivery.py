@@ -32,14 +32,14 @@ class Consumer(typing.Protocol):
     def on_message(self, message: bytes) -> None: ...
 
     async def on_long_message(self, reader: LongReader) -> None:
-        """Read or skip the whole message."""
+        """Read or skip the whole message. It may await nothing but `reader`."""
 
     def on_end(self) -> None:
         """The pipe has ended, and all that had arrived whole has been delivered."""
 
 
 class Delivery:
-    """Calls a `Consumer` in order: short messages directly, and each long one from a task."""
+    """Calls a `Consumer` in order: directly, or from a task if a message has to be waited for."""
 
     def __init__(
         self,
@@ -63,12 +63,18 @@ class Delivery:
                 return
         try:
             while inbox:
-                if type(inbox[0]) is not bytes:  # it needs a task, to wait for its parts
+                message = inbox[0]
+                if not isinstance(message, LongMessage):
+                    self._consumer.on_message(protocol.take_whole())
+                elif message.is_complete:
+                    self._read_at_once()
+                elif protocol.is_worth_awaiting(message):
+                    break
+                else:
                     self._is_reading = True
                     protocol.consumer = None
                     self._loop.spawn(self._read_long_message, self._after_reading)
                     return
-                self._consumer.on_message(protocol.take_whole())
             protocol.consumer = self._consumer.on_message
         except Violation as violation:
             self.fail(violation)
@@ -79,6 +85,11 @@ class Delivery:
     def fail(self, violation: Violation) -> None:
         self._protocol.drop_inbox()
         self._ending.on_protocol_end(violation)
+
+    def _read_at_once(self) -> None:
+        """All of the message is here, so the reader never waits, and needs no task."""
+        for _ in self._read_long_message().__await__():
+            raise AssertionError("the consumer has awaited something other than its reader")
 
     async def _read_long_message(self) -> None:
         inbox = self._protocol.inbox

@@ -5,11 +5,12 @@ from typing import Any
 
 from .._arguments import byte_count, time_limit
 from .._core import QPOptions, TransportOptions
-from .wire import ALL_FEATURES, RESERVED_SLOTS, SLOT_BYTES, WINDOW, RecvLimits
+from .wire import ALL_FEATURES, RESERVED_SLOTS, SLOT_BYTES, WINDOW, Feature, RecvLimits
 
 KEEPALIVE_SECONDS = 60.0
 MAX_SIZE = 16 << 30
-COPY_LIMIT = 48 << 10  # up to here, benchmarks/threshold.py always finds copying faster
+COPY_LIMIT = 256 << 10  # up to here, benchmarks/threshold.py finds copying faster
+NARROW_COPY_LIMIT = 48 << 10  # the same for a peer that never takes wide frames
 
 
 class ConnectionOptions(TransportOptions, total=False):
@@ -53,8 +54,15 @@ class MessageSettings:
         max_size = byte_count("max_size", rest.pop("max_size", MAX_SIZE), least_size)
         self.limits = RecvLimits(WINDOW, SLOT_BYTES, max_size, ALL_FEATURES)
         self.secret = _checked_secret(rest.pop("secret", None))
-        self.copy_limit = byte_count("copy_limit", rest.pop("copy_limit", COPY_LIMIT))
+        self._copy_limit = None
+        if "copy_limit" in rest:
+            self._copy_limit = byte_count("copy_limit", rest.pop("copy_limit"))
         self.qp: QPOptions = rest | {"recv_depth": WINDOW + RESERVED_SLOTS, "recv_size": SLOT_BYTES}
+
+    def copy_limit_for(self, theirs: RecvLimits) -> int:
+        if self._copy_limit is not None:
+            return self._copy_limit
+        return COPY_LIMIT if Feature.WIDE_FRAMES in theirs.features else NARROW_COPY_LIMIT
 
 
 def _checked_secret(secret: object) -> bytes | None:

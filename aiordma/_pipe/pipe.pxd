@@ -1,6 +1,6 @@
 cimport cython
 
-from .protocol cimport Protocol
+from .protocol cimport LongMessage, Protocol
 
 
 @cython.final
@@ -17,3 +17,5 @@ cdef class MessagePipe:
     cpdef sending(self, data)
     cpdef wait_queue(self)
     cpdef _lock_receiving(self)
+    cdef _first_wait(self)
+    cdef _ready(self)

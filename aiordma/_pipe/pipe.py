@@ -55,7 +55,7 @@ class MessagePipe:
         self._protocol = protocol = Protocol(
             settings.limits,
             theirs,
-            emit=link.push,
+            link,
             on_audit=self._check_send_backlog,
             on_arrival=self._arrivals.wake_all,
             on_room=lambda: self._sender.on_room(),
@@ -64,7 +64,9 @@ class MessagePipe:
         self.features = protocol.features
         self._ending = ending = Ending(runtime, link, protocol, self.where)
         ending.on_end = self._on_end
-        self._sender = Sender(runtime.reactor, link, protocol, ending, settings.copy_limit)
+        self._sender = Sender(
+            runtime.reactor, link, protocol, ending, settings.copy_limit_for(theirs)
+        )
         self._receiver = Receiver(link, protocol, ending, self._arrivals)
         self._flush_seconds = min(settings.keepalive or FLUSH_SECONDS, FLUSH_SECONDS)
         self._keepalive = None
@@ -95,15 +97,17 @@ class MessagePipe:
     # Sending.
 
     def try_send(self, data: Any) -> bool:
-        """Send a one-frame `bytes` now; False if it lacks a credit, or others are waiting."""
-        return not self._is_closing and self._protocol.try_send(data)
+        """Send a `bytes` now; False if it is not copied, lacks credits, or others are waiting."""
+        return not self._is_closing and (
+            self._protocol.try_send(data) or self._sender.try_send(data)
+        )
 
     def sending(self, data: Any) -> Awaitable[None] | None:
         """`send`'s fast path: None if the message was sent, else an awaitable that sends it."""
         self._check_loop()
         if self._is_closing:
             raise ClosedError("the connection is closed")
-        if self._arrivals.pace() is None and self._protocol.try_send(data):
+        if self._arrivals.pace() is None and self.try_send(data):
             return None
         return self._sender.send(data)
 
@@ -112,7 +116,7 @@ class MessagePipe:
             await wait
 
     def send_in_turn(self, data: Any, on_sent: Callable[[], object]) -> Awaitable[None]:
-        """As `send`, with no fast path, and calling `on_sent` when the last frame is queued.
+        """As `send`, and calling `on_sent` when the last frame is queued.
 
         That can be long before it returns, as a long message then waits for the peer to read it.
         """
@@ -147,39 +151,46 @@ class MessagePipe:
     # Receiving.
 
     async def recv(self) -> bytes:
-        inbox, arrivals = self._protocol.inbox, self._arrivals
+        protocol = self._protocol
         if (wait := self._lock_receiving()) is not None:
             await wait
         try:
-            wait = arrivals.pace() if inbox or self._ending.error else arrivals.wait()
-            if wait is not None:
-                await wait
+            wait = self._first_wait()
             while True:
-                if inbox and type(inbox[0]) is bytes:
-                    return self._protocol.take_whole()
-                message = await self._next()
+                if wait is not None:
+                    await wait
+                message = self._ready()
+                if type(message) is bytes:
+                    return protocol.take_whole()
                 if isinstance(message, LongMessage):
-                    data = await self._receiver.take(message)
-                    if data is not None:
+                    if message.is_complete and not message.taken:
+                        return protocol.take_joined(message)
+                    if (data := await self._receiver.take(message)) is not None:
                         return data
+                wait = self._arrivals.wait() if message is None else None
         finally:
             self._receiving.release()
 
     async def recv_into(self, buffer: Any) -> int:
-        region = None
+        protocol, region = self._protocol, None
         if isinstance(buffer, RegionSlice):
             if self._link.can_use(buffer):
                 region = buffer
             buffer = buffer.view
-        with byte_view(buffer) as view:
+        with memoryview(buffer) if type(buffer) is bytearray else byte_view(buffer) as view:
             if view.readonly:
                 raise ValueError("the buffer is read-only, so nothing can be received into it")
             if (wait := self._lock_receiving()) is not None:
                 await wait
             try:
-                await self._pace()
+                wait = self._first_wait()
                 while True:
-                    message = await self._next()
+                    if wait is not None:
+                        await wait
+                    message = self._ready()
+                    wait = self._arrivals.wait() if message is None else None
+                    if message is None:
+                        continue
                     size = message.size if isinstance(message, LongMessage) else len(message)
                     if size > len(view):
                         raise ValueError(
@@ -187,7 +198,10 @@ class MessagePipe:
                             "Ask next_size() first, or use recv()."
                         )
                     if not isinstance(message, LongMessage):
-                        view[:size] = self._protocol.take_whole()
+                        view[:size] = protocol.take_whole()
+                        return size
+                    if message.is_complete and not message.taken:
+                        protocol.take_into(message, view)
                         return size
                     if await self._receiver.take_into(message, view, region):
                         return size
@@ -198,8 +212,13 @@ class MessagePipe:
         if (wait := self._lock_receiving()) is not None:
             await wait
         try:
-            await self._pace()
-            message = await self._next()
+            if (wait := self._first_wait()) is not None:
+                await wait
+            while not self._protocol.inbox:
+                if self._ending.error:
+                    raise self._ending.failure()
+                await self._arrivals.wait()
+            message = self._protocol.inbox[0]
         finally:
             self._receiving.release()
         return message.size if isinstance(message, LongMessage) else len(message)
@@ -228,19 +247,23 @@ class MessagePipe:
             raise ClosedError("the connection is closed")
         return self._receiving.acquire()
 
-    async def _pace(self) -> None:
-        """Yield to the loop if it is due a turn, as a full inbox would otherwise starve it."""
-        if (checkpoint := self._arrivals.pace()) is not None:
-            await checkpoint
+    def _first_wait(self) -> Awaitable[None] | None:
+        """A wake-up; or a checkpoint when one is due, as a full inbox would starve the loop."""
+        if self._protocol.inbox or self._ending.error:
+            return self._arrivals.pace()
+        return self._arrivals.wait()
 
-    async def _next(self) -> bytes | LongMessage:
-        """Wait for the first message of the inbox, and return it without taking it."""
-        inbox = self._protocol.inbox
-        while not inbox:
+    def _ready(self) -> bytes | LongMessage | None:
+        """The first message of the inbox, without taking it; None if it is better to wait."""
+        protocol = self._protocol
+        if not protocol.inbox:
             if self._ending.error:
                 raise self._ending.failure()
-            await self._arrivals.wait()
-        return inbox[0]
+            return None
+        message = protocol.inbox[0]
+        if isinstance(message, LongMessage) and protocol.is_worth_awaiting(message):
+            return None
+        return message
 
     # One-sided operations.
 
@@ -267,7 +290,8 @@ class MessagePipe:
         """The fields of `ConnectionStats`."""
         protocol, qp = self._protocol, self._link.counters()
         offered = sum(offer.pinned_bytes for offer in self._sender.offers)
-        pinned = self._link.pinned_bytes + offered + self._receiver.pinned_bytes
+        rings = self._link.pinned_bytes + self._link.wide_ring_bytes
+        pinned = rings + offered + self._receiver.pinned_bytes
         return {
             "messages_sent": protocol.messages_sent,
             "messages_received": protocol.messages_received,

@@ -5,15 +5,17 @@ order: copied in PARTs, or in OFFERs of memory that the receiver reads and then 
 those frames costs a credit, which goes back once the application has taken the frame's bytes.
 """
 
+import typing
 from collections import deque
 from collections.abc import Callable
 from io import BytesIO
 
-from .._engine import RemoteRegion
+from .._engine import Gather, RemoteRegion
 from .wire import (
     BEGIN,
     CLOSE,
     CREDIT,
+    FRAME_SIZE,
     HEADER_BYTES,
     MAX_OFFERS,
     OFFER,
@@ -24,19 +26,35 @@ from .wire import (
     SIZE,
     SLOT_BYTES,
     WHOLE,
+    WIDEN,
     WITHDRAW,
+    Feature,
     RecvLimits,
     Violation,
 )
 
+SIZE_BYTES = SIZE.size
 FRAMES_PER_AUDIT = 256
+PARTS_BEFORE_WIDENING = 64  # so that a few long messages do not pin a wide ring
 _WHOLE_HEADERS = [bytes([WHOLE, credits]) for credits in range(256)]
+_PART_HEADERS = [bytes([PART, credits]) for credits in range(256)]
+
+
+class Outlet(typing.Protocol):
+    """Where frames go. `Link` documents these."""
+
+    @property
+    def widest_frame(self) -> int: ...
+
+    def push(self, head: bytes, rest: Gather | None = None, nbytes: int = 0) -> None: ...
+
+    def has_room(self, frames: int, nbytes: int) -> bool: ...
+
+    def widen(self, on_wide: Callable[[int], object]) -> None: ...
 
 
 class LongMessage:
     """A message of several frames, as far as it has arrived."""
-
-    __slots__ = ("is_being_read", "is_dropped", "parts", "size", "store", "taken")
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -45,13 +63,14 @@ class LongMessage:
         self.store: BytesIO | None = None  # the bytes taken, between a cancelled recv and the next
         self.is_being_read = False  # the NIC is reading the first part
         self.is_dropped = False
+        self.has_offers = False
+        self.is_complete = False  # `parts` holds a copy of every byte that has not been taken
 
 
 class Protocol:
     """One end of a connection. It calls back, and none of these callbacks may raise.
 
     Args:
-        emit: Send this frame.
         on_arrival: The inbox has changed.
         on_room: Credits have come back, or an offer has been released.
         on_end: The peer has closed (None), or has broken the protocol.
@@ -62,8 +81,8 @@ class Protocol:
         self,
         ours: RecvLimits,
         theirs: RecvLimits,
+        outlet: Outlet,
         *,
-        emit: Callable[[bytes], object],
         on_arrival: Callable[[], object],
         on_room: Callable[[], object],
         on_end: Callable[[Violation | None], object],
@@ -76,7 +95,8 @@ class Protocol:
         # By kind, what takes the body of a feature's credit-free frame. It may raise `Violation`.
         self.control_handlers: dict[int, Callable[[bytes], object]] = {}
         self.features = ours.features & theirs.features
-        self._emit, self._on_room, self._on_end = emit, on_room, on_end
+        self._outlet, self._emit, self._has_room = outlet, outlet.push, outlet.has_room
+        self._on_room, self._on_end = on_room, on_end
         self._on_audit = on_audit
         self._next_audit = FRAMES_PER_AUDIT
         self.has_ended = False
@@ -84,7 +104,12 @@ class Protocol:
 
         self.body_bytes = min(theirs.slot_bytes, SLOT_BYTES) - HEADER_BYTES
         self.whole_limit = min(self.body_bytes, theirs.max_size)
+        self._wide_body_bytes = self.body_bytes
+        self._note_their_frame_size(theirs.slot_bytes)
+        self._has_heard_widen = False
         self.credits = self._their_window = theirs.window
+        # With no more credits than this, more are sure to come once the peer takes its messages.
+        self.few_credits = theirs.window // 2
         self.offers_out = 0
         self.wants_room = False  # a sender is waiting; only then do credits call `on_room`
         self._awaits_pong = False
@@ -97,12 +122,13 @@ class Protocol:
         self._newest: LongMessage | None = None
         self._missing = 0  # bytes of the newest that no frame has covered yet
         self._offers_in = 0
+        self._parts_received = 0
 
         self.frames_sent = 0
         self.messages_sent = self.bytes_sent = 0
         self.messages_received = self.bytes_received = 0
 
-    # Sending. Only `try_send` checks credits; callers of the others must.
+    # Sending. Only the `try_` methods check credits; callers of the others must.
 
     def try_send(self, data: object) -> bool:
         """Send a one-frame message now; False if it lacks a credit, or others are waiting."""
@@ -126,15 +152,40 @@ class Protocol:
         self.bytes_sent += len(data)
         self._emit(_WHOLE_HEADERS[owed] + data)
 
+    def try_send_copy(self, data: Gather) -> bool:
+        """Send all the frames of a copied message now, or none; False if it lacks the credits."""
+        size = len(data)
+        if not self.credits:
+            return False
+        if size <= self.body_bytes or (
+            size <= self._wide_body_bytes and self._has_room(1, HEADER_BYTES + size)
+        ):
+            self._send_copy(_WHOLE_HEADERS[self._pay()], data, size)
+        else:
+            body = self._body_bytes_for(SIZE_BYTES + size)
+            # A long message always leaves a credit, for a WITHDRAW.
+            if max((SIZE_BYTES + size + body - 1) // body, 2) >= self.credits:
+                return False
+            self._send_begin(size, data, body)
+            while data:
+                self._send_copy(_PART_HEADERS[self._pay()], data, body)
+        self.messages_sent += 1
+        self.bytes_sent += size
+        return True
+
     def may_send_part(self) -> bool:
         """Whether a long message may send a frame. It keeps one credit back, for a WITHDRAW."""
         return self.credits > 1
 
-    def send_begin(self, size: int, first: bytes) -> None:
-        self._send_with_credit(BEGIN, SIZE.pack(size) + first)
+    def send_begin(self, size: int, first: Gather) -> None:
+        """Begin a long message, with as much of `first` as fits."""
+        self._send_begin(size, first, self._body_bytes_for(SIZE_BYTES + len(first)))
 
-    def send_part(self, data: bytes) -> None:
-        self._send_with_credit(PART, data)
+    def send_parts(self, data: Gather) -> None:
+        """Send as much as the credits allow."""
+        body = self._body_bytes_for(len(data))
+        while data and self.may_send_part():
+            self._send_copy(_PART_HEADERS[self._pay()], data, body)
 
     def send_offer(self, remote: RemoteRegion) -> None:
         self.offers_out += 1
@@ -160,6 +211,38 @@ class Protocol:
         self.credits -= 1
         self._send(kind, body)
 
+    def _send_begin(self, size: int, first: Gather, body: int) -> None:
+        head = bytes((BEGIN, self._pay())) + SIZE.pack(size)
+        self._send_copy(head, first, min(body - SIZE_BYTES, size - 1))
+
+    def _send_copy(self, head: bytes, data: Gather, most: int) -> None:
+        self._emit(head, data, min(most, len(data)))
+
+    def _pay(self) -> int:
+        """Spend a credit on a frame. Gives the credits that the frame is to return."""
+        owed = self._owed
+        self._owed = 0
+        self._peer_credits += owed
+        self.credits -= 1
+        self.frames_sent += 1
+        return owed
+
+    def _body_bytes_for(self, nbytes: int) -> int:
+        """Wide, if the peer takes wide frames and there is memory for those that can go now."""
+        wide = self._wide_body_bytes
+        if nbytes <= self.body_bytes or wide == self.body_bytes:
+            return self.body_bytes
+        frames = min((nbytes + wide - 1) // wide, self.credits)
+        has_room = self._has_room(frames, min(nbytes, frames * wide) + frames * HEADER_BYTES)
+        return wide if has_room else self.body_bytes
+
+    def _note_their_frame_size(self, size: int) -> None:
+        widest = min(size, self._outlet.widest_frame) - HEADER_BYTES
+        self._wide_body_bytes = max(self._wide_body_bytes, widest)
+
+    def _send_widen(self, size: int) -> None:
+        self._send(WIDEN, FRAME_SIZE.pack(size))
+
     def _send(self, kind: int, body: bytes = b"") -> None:
         if not self.send_closed:
             owed, self._owed = self._owed, 0
@@ -169,20 +252,26 @@ class Protocol:
 
     # Receiving.
 
-    def receive(self, frame: bytes) -> None:
+    def receive(self, frame: bytes | memoryview) -> None:
         """Handle a frame from the peer. Malformed bytes end the protocol, and raise nothing."""
         if self.has_ended:
             return
         try:
             if len(frame) < HEADER_BYTES:
                 raise Violation("sent a frame with no header")
-            returned = frame[1]
+            if isinstance(frame, bytes):
+                pointer = frame  # compiled, this is indexed and sliced at a tenth of the cost
+                kind, returned = pointer[0], pointer[1]
+            else:
+                kind, returned = frame[0], frame[1]
             self.credits += returned
             if self.credits > self._their_window:
                 raise Violation("returned more credits than it had been paid")
-            if frame[0] == WHOLE:
-                pointer = frame  # compiled, this is sliced at a tenth of the cost
-                data = pointer[HEADER_BYTES : len(frame)]
+            if kind == WHOLE:
+                if isinstance(frame, bytes):
+                    data = pointer[HEADER_BYTES : len(frame)]
+                else:
+                    data = frame[HEADER_BYTES:].tobytes()
                 if (
                     not self._peer_credits
                     or self._missing
@@ -199,7 +288,7 @@ class Protocol:
                     self._note_taken(data)
                     self.consumer(data)
             else:
-                self._receive_other(frame[0], memoryview(frame)[HEADER_BYTES:])
+                self._receive_other(kind, memoryview(frame)[HEADER_BYTES:])
         except Violation as violation:
             self.end()
             self._on_end(violation)
@@ -211,11 +300,10 @@ class Protocol:
             self._on_room()
 
     def _receive_other(self, kind: int, body: memoryview) -> None:
-        if kind == BEGIN:
+        if kind == PART:
+            self._receive_part(body)
+        elif kind == BEGIN:
             self._receive_begin(body)
-        elif kind == PART:
-            self._spend_peer_credit()
-            self._add_part(body)
         elif kind == OFFER:
             self._receive_offer(body)
         elif kind == WITHDRAW:
@@ -232,6 +320,11 @@ class Protocol:
         elif kind == CLOSE:
             self.end()
             self._on_end(None)
+        elif kind == WIDEN and Feature.WIDE_FRAMES in self.features:
+            if self._has_heard_widen or len(body) < FRAME_SIZE.size:
+                raise Violation("widened its frames twice, or to no size")
+            self._has_heard_widen = True
+            self._note_their_frame_size(FRAME_SIZE.unpack_from(body)[0])
         elif kind in self.control_handlers:
             self.control_handlers[kind](bytes(body))
         elif kind != CREDIT:
@@ -250,15 +343,22 @@ class Protocol:
 
     def _receive_begin(self, body: memoryview) -> None:
         self._spend_peer_credit()
-        if len(body) < SIZE.size:
+        if len(body) < SIZE_BYTES:
             raise Violation("began a message with no size")
         (size,) = SIZE.unpack_from(body)
         self._check_start(size)
-        if size <= len(body) - SIZE.size:
+        if size <= len(body) - SIZE_BYTES:
             raise Violation("began a long message that ends in its first frame")
         self._newest, self._missing = LongMessage(size), size
         self.inbox.append(self._newest)
-        self._add_part(body[SIZE.size :])
+        self._add_part(body[SIZE_BYTES:])
+
+    def _receive_part(self, body: memoryview) -> None:
+        self._spend_peer_credit()
+        self._parts_received += 1
+        if self._parts_received == PARTS_BEFORE_WIDENING and Feature.WIDE_FRAMES in self.features:
+            self._outlet.widen(self._send_widen)
+        self._add_part(body)
 
     def _receive_offer(self, body: memoryview) -> None:
         self._spend_peer_credit()
@@ -272,10 +372,13 @@ class Protocol:
         self._add_part(remote)
 
     def _add_part(self, part: memoryview | RemoteRegion) -> None:
-        if self._newest is None or not self._missing or len(part) > self._missing:
+        message = self._newest
+        if message is None or not self._missing or len(part) > self._missing:
             raise Violation("sent more bytes than it had announced")
         self._missing -= len(part)
-        self._newest.parts.append(part)
+        message.parts.append(part)
+        message.has_offers |= isinstance(part, RemoteRegion)
+        message.is_complete = not (self._missing or message.has_offers)
         self.on_arrival()
 
     def _receive_withdraw(self) -> None:
@@ -301,6 +404,39 @@ class Protocol:
         self.bytes_received += len(data)
         self._return_credit()
 
+    def is_worth_awaiting(self, message: LongMessage) -> bool:
+        """Whether the rest of it may come copied, without this end returning any credit first."""
+        is_untouched = not (message.taken or message.has_offers or message.is_complete)
+        return is_untouched and len(message.parts) < self.ours.window - self._half_window
+
+    def take_joined(self, message: LongMessage) -> bytes:
+        """Take a complete message, of which nothing has been taken yet."""
+        data = b"".join(message.parts)  # type: ignore[arg-type]
+        self._finish_taking(message)
+        return data
+
+    def take_into(self, message: LongMessage, view: memoryview) -> None:
+        """As `take_joined`, into the start of `view`."""
+        start = 0
+        for part in message.parts:
+            end = start + len(part)
+            view[start:end] = part  # type: ignore[assignment]
+            start = end
+        self._finish_taking(message)
+
+    def _finish_taking(self, message: LongMessage) -> None:
+        self._owed += len(message.parts) - 1
+        message.parts.clear()
+        self._return_credit()
+        self._note_long_taken(message)
+
+    def _note_long_taken(self, message: LongMessage) -> None:
+        self.inbox.popleft()
+        if message is self._newest:
+            self._newest = None
+        self.messages_received += 1
+        self.bytes_received += message.size
+
     def take_bytes(self, message: LongMessage, nbytes: int) -> None:
         """Note that `nbytes` of the first part were stored. The last byte ends the message."""
         message.taken += nbytes
@@ -309,11 +445,7 @@ class Protocol:
         else:
             self._retire(message.parts.popleft())
         if message.taken == message.size:
-            self.inbox.popleft()
-            if message is self._newest:
-                self._newest = None
-            self.messages_received += 1
-            self.bytes_received += message.size
+            self._note_long_taken(message)
 
     def end_read(self, message: LongMessage) -> None:
         """The NIC has stopped reading the first part, which a withdrawal had to wait for."""

@@ -6,20 +6,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._core import Pins
-from .._engine import Link, Loan, Reactor, RegionSlice, WaitQueue, flattened, plain_view
+from .._engine import Gather, Link, Loan, Reactor, RegionSlice, WaitQueue, flattened, plain_view
 from .._errors import ClosedError, RdmaError
 from .ending import Ending
 from .offers import LentOffer, Offer, PinnedOffer
 from .protocol import Protocol
-from .wire import SIZE, too_large
+from .wire import too_large
 
 OFFERS_AHEAD = 2  # the peer reads one while the next is pinned
 
 # A part of a message: a buffer, or a region slice that the peer can read as it is.
-Source = memoryview | RegionSlice
-# What is left to send of a long message. With each part: True to copy it into frames, False to
-# offer it for the peer to read.
-Plan = deque[tuple[Source, bool]]
+Source = bytes | memoryview | RegionSlice
+# What is left to send of a long message: bytes to copy into frames, and memory to offer.
+Plan = deque[Gather | memoryview | RegionSlice]
 
 
 class Turn:
@@ -27,16 +26,16 @@ class Turn:
 
     Attributes:
         changes: What its task sleeps on; None for a message from `enqueue`, which has no task.
-        whole: A one-frame message. `on_room` sends it, without first waking its task.
+        copy: A message that is all copied. `on_room` sends it, without first waking its task.
         error: Set if one of its regions is closed under it.
     """
 
-    __slots__ = ("changes", "error", "on_sent", "whole")
+    __slots__ = ("changes", "copy", "error", "on_sent")
 
     def __init__(self, changes: WaitQueue | None, on_sent: Callable[[], object] | None) -> None:
         self.changes = changes
         self.on_sent = on_sent
-        self.whole: bytes | None = None
+        self.copy: Gather | None = None
         self.error: RdmaError | None = None
 
     def wake(self) -> None:
@@ -53,8 +52,8 @@ class Turn:
 class Sender:
     """Sends messages in the order of their calls, one at a time, as credits allow.
 
-    One-frame messages are sent by `on_room`. A long one is sent by its own task, once it is first
-    in `line`.
+    A copied message is sent by `on_room`, if all its frames can go at once. Any other is sent by
+    its own task, once it is first in `line`.
     """
 
     def __init__(
@@ -66,6 +65,7 @@ class Sender:
         self._ending = ending
         self._protocol = protocol
         self._copy_limit = copy_limit
+        self._direct_limit = min(max(copy_limit, protocol.body_bytes), protocol.theirs.max_size)
         self.line: OrderedDict[Turn, None] = OrderedDict()  # only the first may send
         self.enqueued = 0  # messages from `enqueue` that have not been sent yet
         self.offers: deque[Offer] = deque()  # memory that the peer may still read, oldest first
@@ -79,7 +79,7 @@ class Sender:
             self._urgent.append(data)
         else:
             turn = Turn(None, None)
-            turn.whole = data
+            turn.copy = Gather([data])
             self.line[turn] = None
         self.on_room()
 
@@ -89,7 +89,7 @@ class Sender:
     def on_room(self) -> None:
         """Make progress, after credits came back, an offer was released or the line changed.
 
-        It frees released offers, sends the one-frame messages at the front of the line, and wakes
+        It frees released offers, sends the copied messages at the front of the line, and wakes
         the first task that has to send for itself.
         """
         protocol = self._protocol
@@ -103,15 +103,16 @@ class Sender:
             protocol.send_whole(self._urgent.popleft())
         while self.line:
             turn = next(iter(self.line))
-            if turn.whole is None:
+            if turn.copy is not None and not (may_start and protocol.try_send_copy(turn.copy)):
+                if not may_start or protocol.credits <= protocol.few_credits:
+                    break
+                turn.copy = None  # more credits may never come, so its task sends it in steps
+            if turn.copy is None:
                 turn.wake()
-                break
-            if not (may_start and protocol.credits):
                 break
             del self.line[turn]
             if turn.changes is None:
                 self.enqueued -= 1
-            protocol.send_whole(turn.whole)
             if turn.on_sent is not None:
                 turn.on_sent()
             turn.wake()
@@ -126,62 +127,87 @@ class Sender:
         for turn in self.line:
             turn.wake()
 
+    def try_send(self, data: Any) -> bool:
+        """Copy and send a `bytes` or `bytearray` now, if there are credits and nobody waits."""
+        protocol = self._protocol
+        if protocol.wants_room or protocol.send_closed or type(data) not in (bytes, bytearray):
+            return False
+        if len(data) > self._direct_limit:
+            return False
+        return protocol.try_send_copy(Gather([data if type(data) is bytes else memoryview(data)]))
+
     async def send(self, data: Any, on_sent: Callable[[], object] | None = None) -> None:
         """Queue a message, and wait until its buffers are free. See `MessagePipe.send_in_turn`."""
         protocol = self._protocol
-        is_whole = type(data) is bytes and len(data) <= protocol.whole_limit
         parts = data if isinstance(data, list | tuple) else (data,)
-        message = data if is_whole else self._prepare(parts)
+        plan = self._prepare(parts)
+        copy = plan[0] if len(plan) == 1 and isinstance(plan[0], Gather) else None
         changes = WaitQueue(self._reactor)
+        checkpoint = changes.pace()
+        is_next = checkpoint is None and not (protocol.wants_room or protocol.send_closed)
+        if is_next and copy is not None and protocol.try_send_copy(copy):
+            if on_sent is not None:
+                on_sent()
+            return
         turn = Turn(changes, on_sent)
-        loans = []
-        if not isinstance(message, bytes):
-            slices = [part for part in parts if isinstance(part, RegionSlice) and part]
-            loans = [Loan(part, turn.fail_for_closed_region) for part in slices]
+        slices = [part for part in parts if isinstance(part, RegionSlice) and part]
+        loans = [Loan(part, turn.fail_for_closed_region) for part in slices]
         self.line[turn] = None
         protocol.wants_room = True
         try:
-            if (checkpoint := changes.pace()) is not None:
+            if checkpoint is not None:
                 await checkpoint
-            if isinstance(message, bytes):
-                turn.whole = message
-                self.credit_waits += not protocol.credits
+            if copy is not None:
+                turn.copy = copy
                 self.on_room()
-                await self._wait_for(turn, lambda: turn not in self.line)
-            else:
+                self.credit_waits += turn in self.line and protocol.credits <= protocol.few_credits
+                await self._wait_for(turn, lambda: turn not in self.line or turn.copy is None)
+            if turn in self.line:
                 await self._wait_for(
                     turn, lambda: not self.offers and next(iter(self.line)) is turn
                 )
-                await self._send_long(turn, message)
+                await self._send_long(turn, plan)
         finally:
-            if not isinstance(message, bytes):
-                message.clear()  # or a traceback would keep the caller's buffers exported
+            # Or a traceback would keep the caller's buffers exported.
+            plan.clear()
+            if copy is not None:
+                copy.clear()
             for loan in loans:
                 loan.release()
             if turn in self.line:
                 del self.line[turn]
                 self.on_room()
 
-    def _prepare(self, parts: Sequence[Any]) -> bytes | Plan:
-        """Check a message. Return its bytes if it fits in a frame, or else its plan."""
+    def _prepare(self, parts: Sequence[Any]) -> Plan:
+        """Check a message, and choose which of its parts to copy."""
         protocol = self._protocol
-        sources = list(map(self._source_of, parts))
-        size = sum(one.nbytes if isinstance(one, memoryview) else len(one) for one in sources)
+        sources = [part if type(part) is bytes else self._source_of(part) for part in parts]
+        size = sum([one.nbytes if isinstance(one, memoryview) else len(one) for one in sources])
         if size > protocol.theirs.max_size:
             del sources  # as in `send`, for the traceback
             raise too_large(size, protocol.theirs.max_size)
-        sources = [flattened(one, True) if isinstance(one, memoryview) else one for one in sources]
-        views = [source for source in sources if isinstance(source, memoryview)]
-        if size <= protocol.body_bytes and len(views) == len(sources):
-            return b"".join(views)
-        # Whether to copy is decided by a buffer's whole length, and not by what is left of it.
-        return deque((source, self._is_copied(source)) for source in sources if source)
+        copy_limit = self._copy_limit if size > protocol.body_bytes else size
+        plan: Plan = deque()
+        run: list[bytes | memoryview] = []
+        for source in sources:
+            if isinstance(source, memoryview):
+                source = flattened(source, True)
+            if not isinstance(source, RegionSlice) and len(source) <= copy_limit:
+                run.append(source)
+                continue
+            if gather := Gather(run):
+                plan.append(gather)
+            plan.append(source if isinstance(source, RegionSlice) else memoryview(source))
+            run = []
+        if (gather := Gather(run)) or not plan:
+            plan.append(gather)
+        return plan
 
     def _source_of(self, part: object) -> Source:
         if not isinstance(part, RegionSlice):
             return plain_view(part)
         if not part:
-            return memoryview(b"")
+            return b""
         is_readable = self._link.peer_can_read(part)
         if is_readable and len(part) > self._copy_limit:
             return part
@@ -217,15 +243,18 @@ class Sender:
     async def _send_long(self, turn: Turn, plan: Plan) -> None:
         assert turn.changes is not None
         protocol = self._protocol
-        size = sum(len(source) for source, _ in plan)
+        size = sum(map(len, plan))
         await self._wait_to_send(turn, protocol.may_send_part)
-        protocol.send_begin(size, _gather(plan, min(protocol.body_bytes - SIZE.size, size - 1)))
+        protocol.send_begin(size, plan[0] if isinstance(plan[0], Gather) else Gather([]))
         self._is_mid_message = True
         try:
             while plan:
+                if not plan[0]:
+                    plan.popleft()
+                    continue
                 await self._wait_to_send(turn, protocol.may_send_part)
-                if plan[0][1]:
-                    protocol.send_part(_gather(plan, protocol.body_bytes))
+                if isinstance(plan[0], Gather):
+                    protocol.send_parts(plan[0])
                 else:
                     await self._wait_to_send(turn, lambda: protocol.offers_out < OFFERS_AHEAD)
                     await self._offer(plan)
@@ -243,9 +272,6 @@ class Sender:
         protocol.messages_sent += 1
         protocol.bytes_sent += size
 
-    def _is_copied(self, source: Source) -> bool:
-        return isinstance(source, memoryview) and len(source) <= self._copy_limit
-
     @functools.cached_property
     def _pinning_limits(self) -> tuple[int, int | None]:
         return self._pins.piece_bytes, self._pins.offer_limit
@@ -253,21 +279,23 @@ class Sender:
     async def _offer(self, plan: Plan) -> None:
         """Offer the next piece to the peer. If it cannot be pinned, mark it for copying."""
         offer: Offer
-        if isinstance(plan[0][0], RegionSlice):
-            offer = LentOffer(plan[0][0], self._abort_for_closed_region)
+        assert not isinstance(plan[0], Gather)
+        if isinstance(plan[0], RegionSlice):
+            offer = LentOffer(plan[0], self._abort_for_closed_region)
         else:
             nbytes, limit = self._pinning_limits
-            is_mutable = type(plan[0][0].obj) is not bytes
-            with plan[0][0][:nbytes] as piece:
+            is_mutable = type(plan[0].obj) is not bytes
+            with plan[0][:nbytes] as piece:
                 pin = await self._pins.for_offer(piece, limit)
             if pin is None:
-                plan.appendleft((_advance(plan, nbytes)[:nbytes], True))
+                plan[0], instead = plan[0][nbytes:], Gather([plan[0][:nbytes]])
+                plan.appendleft(instead)
                 return
             offer = PinnedOffer(pin, is_mutable)
         if self._protocol.send_closed:  # while a worker was pinning
             offer.release()
             return
-        _advance(plan, len(offer.remote))
+        plan[0] = plan[0][len(offer.remote) :]
         self.offers.append(offer)
         self._protocol.send_offer(offer.remote)
 
@@ -299,23 +327,3 @@ class Sender:
                     "a peer that does not answer. Connect again, or raise cancel_grace",
                     at_once=True,
                 )
-
-
-def _advance(plan: Plan, nbytes: int) -> Source:
-    """Remove up to `nbytes` from the first source. Return that source as it was before."""
-    source, is_copied = plan.popleft()
-    if nbytes < len(source):
-        plan.appendleft((source[nbytes:], is_copied))
-    return source
-
-
-def _gather(plan: Plan, room: int) -> bytes:
-    """Remove and return up to `room` bytes, stopping at a source that is to be offered."""
-    chunks = []
-    while room and plan and plan[0][1]:
-        source = plan[0][0]
-        assert isinstance(source, memoryview)
-        chunks.append(source[:room])
-        _advance(plan, room)
-        room -= len(chunks[-1])
-    return b"".join(chunks)

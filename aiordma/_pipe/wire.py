@@ -27,12 +27,13 @@ WIDEN = 14  # 1
 MAX_OFFERS = 4
 RESERVED_SLOTS = 16
 SIZE = struct.Struct("!Q")
+FRAME_SIZE = struct.Struct("!I")
 
 # The least that a peer may announce, and what we do.
 MIN_WINDOW = 4
 MIN_SLOT_BYTES = 256
 WINDOW = 48
-SLOT_BYTES = 2048
+SLOT_BYTES = 2048  # a frame above this size is wide, and is sent only if there is memory for it
 
 
 class Feature(enum.IntFlag):

@@ -21,7 +21,7 @@ from aiordma import (
     open_device,
 )
 from aiordma._core.pins import LARGEST_PIECE
-from aiordma._pipe.options import COPY_LIMIT
+from aiordma._pipe.options import NARROW_COPY_LIMIT as COPY_LIMIT
 from aiordma._pipe.wire import SLOT_BYTES, WINDOW
 
 pytestmark = pytest.mark.anyio

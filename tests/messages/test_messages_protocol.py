@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiordma import RemoteRegion
+from aiordma._engine import Gather
 from aiordma._pipe import wire
 from aiordma._pipe.handshake import MAGIC, Handshake, Refused, check_greeting
 from aiordma._pipe.keepalive import TICKS_PER_KEEPALIVE, Keepalive, Verdict
@@ -17,19 +18,19 @@ pytestmark = pytest.mark.soft
 
 TERMS = wire.RecvLimits(wire.WINDOW, wire.SLOT_BYTES, 1 << 30)
 PAID = (wire.WHOLE, wire.BEGIN, wire.PART, wire.OFFER, wire.WITHDRAW)
-BOUNDS = {wire.CREDIT: 2, wire.RELEASE: wire.MAX_OFFERS, wire.PING: 1, wire.PONG: 1}
+BOUNDS = {wire.CREDIT: 2, wire.RELEASE: wire.MAX_OFFERS, wire.PING: 1, wire.PONG: 1, wire.WIDEN: 1}
 
 
 class End:
     """An application that sends numbered messages and takes them, one small step at a time."""
 
-    def __init__(self, window):
-        terms = wire.RecvLimits(window, wire.MIN_SLOT_BYTES, 100)
+    def __init__(self, window, max_size=100):
+        terms = wire.RecvLimits(window, wire.MIN_SLOT_BYTES, max_size, wire.ALL_FEATURES)
         self.wire, self.endings = deque(), []
         self.protocol = Protocol(
             terms,
             terms,
-            emit=self.wire.append,
+            self,
             on_arrival=lambda: None,
             on_room=lambda: None,
             on_end=self.endings.append,
@@ -38,6 +39,21 @@ class End:
         self.number = self.left = 0
         self.is_long = False
         self.must_arrive, self.got, self.reading = [], [], None
+
+    # The protocol's outlet.
+
+    widest_frame = 1000
+
+    def push(self, head, rest=None, nbytes=0):
+        self.wire.append(head + rest.take(nbytes) if nbytes else head)
+
+    def has_room(self, frames, nbytes):
+        return self.number % 2 == 0
+
+    def widen(self, on_wide):
+        on_wide(self.widest_frame)
+
+    # The application.
 
     def is_free(self):
         if self.is_long and not self.left and not self.protocol.offers_out:
@@ -51,16 +67,22 @@ class End:
             self.must_arrive.append(self.number)
             self.protocol.send_whole(self.number.to_bytes(2))
 
+    def copy(self):
+        data = Gather([(self.number + 1).to_bytes(2), bytes(self.number * 97 % 3000)])
+        if self.is_free() and self.protocol.try_send_copy(data):
+            self.number += 1
+            self.must_arrive.append(self.number)
+
     def begin(self):
         if self.is_free() and self.protocol.may_send_part():
             self.number += 1
             self.is_long, self.left = True, 1 + self.number % 9
-            self.protocol.send_begin(2 + self.left, self.number.to_bytes(2))
+            self.protocol.send_begin(2 + self.left, Gather([self.number.to_bytes(2)]))
 
     def part(self):
         if self.left and self.protocol.may_send_part():
             self.left -= 1
-            self.protocol.send_part(b"x")
+            self.protocol.send_parts(Gather([b"x"]))
 
     def offer(self):
         protocol = self.protocol
@@ -84,20 +106,25 @@ class End:
         elif not protocol.inbox:
             return
         elif not isinstance(message := protocol.inbox[0], LongMessage):
-            self.got.append(int.from_bytes(protocol.take_whole()))
+            self.got.append(int.from_bytes(protocol.take_whole()[:2]))
+            return
+        elif message.is_complete and not message.taken:
+            self.got.append(int.from_bytes(protocol.take_joined(message)[:2]))
+            return
+        elif protocol.is_worth_awaiting(message):
             return
         elif message.parts and isinstance(message.parts[0], RemoteRegion):
             message.is_being_read, self.reading = True, message
             return
         if message.parts and not message.is_dropped:
             if not message.taken:
-                self.taking = int.from_bytes(message.parts[0])
+                self.taking = int.from_bytes(message.parts[0][:2])
             protocol.take_bytes(message, len(message.parts[0]))
             if message.taken == message.size:
                 self.got.append(self.taking)
 
 
-STEPS = ["whole", "begin", "part", "offer", "withdraw", "ping", "take", "deliver"]
+STEPS = ["whole", "copy", "begin", "part", "offer", "withdraw", "ping", "take", "deliver"]
 
 
 @settings(max_examples=60, deadline=None, database=None)
@@ -106,7 +133,7 @@ STEPS = ["whole", "begin", "part", "offer", "withdraw", "ping", "take", "deliver
     st.lists(st.tuples(st.booleans(), st.sampled_from(STEPS), st.integers(1, 50)), min_size=30),
 )
 def test_any_conversation_stays_within_the_ring_and_finishes(window, steps):
-    ends = End(window), End(window)
+    ends = End(window, 4000), End(window, 4000)
 
     def step(index, name):
         end, other = ends[index], ends[not index]
@@ -188,6 +215,8 @@ def test_no_frames_raise_or_overfill_the_inbox(frames):
         ([begin(9), *[offer(1)] * 5], "more than 4"),
         ([begin(5), frame(wire.OFFER, b"\xff" * 20)], "malformed offer"),
         ([frame(wire.RELEASE)], "not been offered"),
+        ([frame(wire.WIDEN, b"\0")], "to no size"),
+        ([frame(wire.WIDEN, bytes(4))] * 2, "twice"),
     ],
 )
 def test_each_lie_is_named(frames, text):

@@ -195,8 +195,10 @@ def test_other_threads_run_during_each_control_verb():
             return thread
 
         from aiordma._runtime import finish_destroying
-        start_session().join()
-        finish_destroying(hanging=True)
+        for _ in range(2):  # the first also makes the calls that a process makes only once
+            model_nic.clear_calls()
+            start_session().join()
+            finish_destroying(hanging=True)
         for verb in sorted({call.verb for call in model_nic.calls() if call.control}):
             print(verb, flush=True)
             with model_nic.held(verb):  # if the verb keeps the GIL, this block never ends

@@ -72,8 +72,7 @@ def test_localhost_is_never_bound_or_dialled(transport):
 def test_a_listener_on_localhost_turns_another_address_away(transport):
     snippet = """
         async with aiordma.listen("localhost", 0) as listener:
-            other = aiordma.list_devices()[1].name
-            connecting = aiordma.connect(listener.host, listener.port, device=other)
+            connecting = aiordma.connect(listener.host, listener.port, device="model1")
             print(*await asyncio.gather(connecting, return_exceptions=True))
     """
     assert "for its own host only" in run(snippet, transport=transport, devices=2)

@@ -11,12 +11,14 @@ def serve(rdma_device):
 
     @asynccontextmanager
     async def serving(*handlers, client=(), **options):
+        # A low copy_limit, so that a value that is read need not be slow to send in the lab.
+        usual = {"rnr_retries": 0, "copy_limit": "48KiB"}
         server = rpc.Server()
         for handler in handlers:
             server.method(handler)
         async with (
-            server.listen("127.0.0.1", 0, rnr_retries=0, **options) as listener,
-            rpc.connect(listener.host, listener.port, rnr_retries=0, **dict(client)) as caller,
+            server.listen("127.0.0.1", 0, **usual | options) as listener,
+            rpc.connect(listener.host, listener.port, **usual | dict(client)) as caller,
         ):
             yield caller, listener
 

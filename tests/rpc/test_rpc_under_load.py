@@ -127,6 +127,8 @@ async def test_a_forked_child_keeps_neither_connections_nor_the_port():
                     await rpc.connect("127.0.0.1", port)
             finally:
                 os.kill(forked, signal.SIGKILL)
+        async for _ in server.stdout:  # uvloop cannot close while this pipe is open
+            pass
 
 
 async def test_a_stream_that_is_collected_on_another_thread_is_cancelled(serve):

@@ -200,7 +200,7 @@ async def test_a_half_closed_transport_ends_when_its_sending_is_cancelled_before
         their_writer.write_eof()
         await reader.read()
         before = asyncio.all_tasks()
-        writer.write(bytes(10_000))
+        writer.write(bytes(MIB))
         (sending,) = asyncio.all_tasks() - before
         sending.cancel()
         await asyncio.wait([sending])
