@@ -42,6 +42,7 @@ class Feature(enum.IntFlag):
     NONE = 0
     WIDE_FRAMES = 1 << 0
     TENSORS = 1 << 1
+    RPC_SERVICES = 1 << 4
 
 
 ALL_FEATURES = Feature(sum(Feature))

@@ -1,21 +1,27 @@
 """Calls over RDMA: typed arguments, arrays without a copy, streams, and one-sided transfers."""
 
 from ._client import Client, connect
-from ._errors import RemoteError
+from ._context import Call, Interceptor, Proceed, current_call
+from ._errors import Error, RemoteError
 from ._listener import Listener
 from ._server import Server
 from ._session import Connection, current_connection
 from ._stream import Stream
 
 __all__ = [
+    "Call",
     "Client",
     "Connection",
+    "Error",
+    "Interceptor",
     "Listener",
+    "Proceed",
     "RemoteError",
     "Server",
     "Stream",
     "connect",
+    "current_call",
     "current_connection",
 ]
 
-RemoteError.__module__ = __name__  # pickles and tracebacks name the public path
+Error.__module__ = RemoteError.__module__ = __name__  # pickles and tracebacks name the public path

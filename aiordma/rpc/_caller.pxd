@@ -5,16 +5,19 @@ from .._pipe.pipe cimport MessagePipe
 from ._framer cimport Framer
 from ._codec cimport Packer, Unpacker
 
-cdef int CALL, END, ERROR, ITEM, KEYWORDS, RESULT, STREAM_WINDOW, WELCOME
+cdef int CALL, CODED_ERROR, END, ERROR, ITEM, KEYWORDS, MORE, RESULT, STREAM_WINDOW, WELCOME
 cdef Unpacker UNTYPED
+cdef object _get_current
 
 
 @cython.final
 cdef class OpenCall:
-    cdef public object id, changes, items, error
+    cdef public object id, changes, items, arrivals, error
     cdef public tuple result
-    cdef public int window
-    cdef public bint is_over, is_being_sent
+    cdef public int window, input_window
+    cdef public bint is_over, is_being_sent, has_input
+
+    cpdef finish(self, error)
 
 
 @cython.final
@@ -25,12 +28,13 @@ cdef class Caller:
     cdef public MessagePipe pipe
     cdef public Packer _packer
     cdef public uint64_t _last_id
-    cdef public bint _always_yields
+    cdef public bint _always_yields, has_services
 
     cpdef bint try_send(self, frame) except -1
     cpdef new_id(self)
     cpdef OpenCall new_call(self, call_id)
     cpdef request(self, int kind, call_id, method, args, kwargs)
+    cpdef plain_request(self, call_id, method, args, kwargs)
     cpdef _free_place(self, OpenCall call)
 
     @cython.locals(call=OpenCall)
@@ -39,3 +43,5 @@ cdef class Caller:
 
 cdef class MakesCalls:
     cdef public Caller _caller
+    cdef public object _route
+    cdef public bint _is_direct

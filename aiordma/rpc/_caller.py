@@ -3,34 +3,45 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .._arguments import duration
 from .._engine import WaitQueue
 from .._errors import ClosedError, RdmaError
-from .._pipe import Violation
+from .._pipe import Feature, Violation
 from .._pipe.pipe import MessagePipe
-from ._codec import UNTYPED, Malformed, Packer, unpacker_for
+from ._codec import UNTYPED, Malformed, Packer, Unpacker, unpacker_for
+from ._context import current
+from ._errors import DEADLINE_EXCEEDED
 from ._framer import Framer
 from ._frames import (
     CALL,
     CANCEL,
+    CODED_ERROR,
+    COUNT,
     END,
     ERROR,
     HEADER,
     ITEM,
     KEYWORDS,
     MAX_CALLS,
+    MORE,
     RESULT,
     STREAM_WINDOW,
     WELCOME,
     Attachments,
+    CodedError,
     Frame,
+    coded_error,
     name_field,
     parse_error,
 )
 
+if TYPE_CHECKING:
+    from ._route import Route
+
 _REMEMBERED_NAMES = 1024
+_CODED_ERROR = Unpacker(CodedError)
+_get_current = current.get
 
 
 class OpenCall:
@@ -41,10 +52,19 @@ class OpenCall:
         self.changes = changes
         self.result: tuple[bytes, Attachments] | None = None
         self.items: deque[tuple[bytes, Attachments]] | None = None  # only a stream has them
+        self.arrivals: WaitQueue | None = None  # where a stream's reader waits
         self.window = STREAM_WINDOW
+        self.has_input = False
+        self.input_window = 0
         self.error: Exception | None = None
         self.is_over = False  # for its caller; a cancelled call may still be open on the server
         self.is_being_sent = False
+
+    def finish(self, error: Exception | None) -> None:
+        self.is_over, self.error = True, error
+        self.changes.wake_all()
+        if self.arrivals is not None:
+            self.arrivals.wake_all()
 
 
 class Caller:
@@ -58,6 +78,7 @@ class Caller:
         self._after_end = after_end
         self.pipe = pipe
         self.reactor = pipe.runtime.reactor
+        self.has_services = Feature.RPC_SERVICES in pipe.features
         self._packer = Packer(pipe.max_size, pipe.features)
         self._names: dict[str, bytes] = {}
         self.calls: dict[int, OpenCall] = {}
@@ -94,15 +115,38 @@ class Caller:
             return self._packer.frame(kind, call_id, name, args)
         return self._packer.frame(kind | KEYWORDS, call_id, name, (args, _checked(kwargs)))
 
-    async def send_in_turn(self, call: OpenCall, frame: Frame) -> None:
+    def plain_request(
+        self, call_id: int, method: str, args: Any, kwargs: Mapping[str, Any] | None
+    ) -> Frame | None:
+        """A call's frame; or None if it inherits a deadline, or an argument may be an iterator."""
+        served = _get_current(None)
+        if served is not None and served.deadline is not None:
+            return None
+        try:
+            return self.request(CALL, call_id, method, args, kwargs)
+        except TypeError:
+            return None
+
+    def item(self, call_id: int, value: object) -> Frame:
+        return self._packer.frame(ITEM, call_id, b"", value)
+
+    async def send_in_turn(
+        self,
+        call: OpenCall,
+        frame: Frame | None,
+        make_frame: "Callable[[Caller, int], Frame] | None" = None,
+    ) -> None:
+        """Wait for a place, and send `frame`, or what `make_frame` then returns."""
         call.is_being_sent = True
         try:
             if self.pipe.closed:
                 raise ClosedError("the client is closed")
-            if call.items is not None:
+            if call.items is not None or call.has_input:
                 await self._stream_line.until(self._has_room_for_stream)
                 self._streams.add(call.id)
             await self._wait_for_place()
+            if make_frame is not None:
+                frame = make_frame(self, call.id)
             self.calls[call.id] = call
             await self.pipe.send(frame)
         finally:
@@ -127,7 +171,7 @@ class Caller:
     def _free_place(self, call: OpenCall) -> None:
         del self.calls[call.id]
         self.line.wake_one()
-        if call.items is not None:
+        if call.items is not None or call.has_input:
             self._free_stream_place(call)
 
     async def _wait_for_place(self) -> None:
@@ -143,8 +187,7 @@ class Caller:
     def cancel(self, call: OpenCall, error: Exception | None = None) -> None:
         """End a call for its caller, and tell the server. It keeps its place until answered."""
         if not call.is_over:
-            call.is_over, call.error = True, error
-            call.changes.wake_all()
+            call.finish(error)
             if call.id in self.calls and not call.is_being_sent:  # it would overtake the request
                 self._enqueue_cancel(call)
 
@@ -157,30 +200,50 @@ class Caller:
 
     def on_frame(self, kind: int, call_id: int, body: bytes, attachments: Attachments) -> None:
         call = self.calls.get(call_id)
-        if kind in (RESULT, END, ERROR):
+        if kind in (RESULT, END):
             if call is None:
                 return  # a cancellation crossed the reply, and has been answered too
-            if kind != ERROR and (kind == END) == (call.items is None):
+            if (kind == END) == (call.items is None):
                 raise Violation("answered a call as a stream, or a stream as a call")
-            error = parse_error(body) if kind == ERROR else None
             self._free_place(call)
             if not call.is_over:
-                call.is_over, call.error = True, error
                 if kind == RESULT:
                     call.result = body, attachments
-                call.changes.wake_all()
+                call.finish(None)
         elif kind == ITEM:
             if call is None or call.items is None or not call.window:
                 raise Violation("sent an item that was not asked for")
             call.window -= 1
             if not call.is_over:
+                assert call.arrivals is not None
                 call.items.append((body, attachments))
-                call.changes.wake_one()
+                call.arrivals.wake_one()
+        elif kind == ERROR or (kind == CODED_ERROR and self.has_services):
+            if call is not None:
+                error = self._error_of(kind, body, attachments)
+                self._free_place(call)
+                if not call.is_over:
+                    call.finish(error)
+        elif kind == MORE and self.has_services and len(body) == COUNT.size:
+            if call is not None:
+                call.input_window = min(call.input_window + COUNT.unpack(body)[0], MAX_CALLS)
+                call.changes.wake_all()
         elif kind == WELCOME and call_id and not self.framer.max_calls:
             self.framer.max_calls = min(call_id, MAX_CALLS)
             self.line.wake_all()
         else:
             raise Violation(f"sent an RPC frame of kind {kind}, which is malformed or unknown")
+
+    def _error_of(self, kind: int, body: bytes, attachments: Attachments) -> Exception:
+        if kind == CODED_ERROR:
+            try:
+                return coded_error(_CODED_ERROR.unpack(body, attachments))
+            except Malformed as malformed:
+                return RdmaError(f"the server's error cannot be read: {malformed!r}")
+        error = parse_error(body)
+        if error.type_name == DEADLINE_EXCEEDED:  # our own timer is late, as our loop was blocked
+            return TimeoutError("the call's timeout passed, and the server cancelled it")
+        return error
 
     def on_unreadable(self, kind: int, call_id: int, error: RdmaError) -> None:
         call = self.calls.get(call_id)
@@ -207,8 +270,10 @@ class Caller:
 class MakesCalls:
     """The part of `Client` that is compiled."""
 
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
+    def __init__(self, route: "Route") -> None:
+        self._route = route
+        self._caller = route.caller
+        self._is_direct = route.is_direct
 
     async def call(
         self,
@@ -218,6 +283,7 @@ class MakesCalls:
         kwargs: Mapping[str, Any] | None = None,
         timeout: float | None = None,
         returns: Any = Any,
+        metadata: Mapping[str, str] | None = None,
     ) -> Any:
         """Call a method and return its result. Cancelling, or the timeout, cancels the handler.
 
@@ -226,9 +292,11 @@ class MakesCalls:
         Args:
             method: Its name.
             *args: Its positional arguments. Leave buffers and arrays alone until the call ends.
+                One may be an iterator or an async iterable, whose items are sent as a stream.
             kwargs: Its keyword arguments.
             timeout: Seconds for all of it, waiting for a place included.
             returns: A type to check the result against, and to convert it to.
+            metadata: Strings for the server's `current_call()`: 128 entries and 8 KiB at most.
 
         Raises:
             RemoteError: The handler raised, or the server refused the call.
@@ -236,18 +304,16 @@ class MakesCalls:
             PeerClosedError: The server has stopped in good order, and the call did not run.
             ConnectionLostError, ClosedError: The connection has ended. The call may have run.
             RdmaError: The result is not a `returns`, or there is no memory for it.
+            UnsupportedError: The server's aiordma is too old for metadata or an iterator.
             TypeError, ValueError: An argument cannot be sent, or they are past `max_size`.
         """
-        if timeout is not None:
-            timeout = duration("timeout", timeout)
-            try:
-                async with self._caller.reactor.loop.timeout(timeout):
-                    return await self.call(method, *args, kwargs=kwargs, returns=returns)
-            except TimeoutError:
-                raise TimeoutError(f"{method}() gave no result in {timeout:g} seconds") from None
         unpacker = UNTYPED if returns is Any else unpacker_for(returns)
-        call_id = self._caller.new_id()
-        frame = self._caller.request(CALL, call_id, method, args, kwargs)
+        frame = None
+        if timeout is None and metadata is None and self._is_direct:
+            call_id = self._caller.new_id()
+            frame = self._caller.plain_request(call_id, method, args, kwargs)
+        if frame is None:
+            return await self._route.call(method, args, kwargs, timeout, metadata, unpacker)
         is_sent = self._caller.try_send(frame)
         call = self._caller.new_call(call_id)  # while the request is on its way
         try:

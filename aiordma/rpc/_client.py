@@ -1,9 +1,8 @@
 """The calling side."""
 
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 from .._arguments import time_limit
 from .._core import Device
@@ -12,10 +11,19 @@ from .._pipe import ConnectionOptions, dial, late_error
 from .._runtime import Resource, current_runtime, factory
 from ._caller import Caller, MakesCalls
 from ._codec import UNTYPED, Unpacker, unpacker_for
+from ._context import Interceptor, checked_interceptors
 from ._frames import STREAM
 from ._options import settings_of
 from ._peer import CleanUps, Peer
+from ._request import Request
+from ._route import Route
 from ._stream import Stream
+from ._stub import make_stub
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+T = TypeVar("T")
 
 
 class Client(MakesCalls, Peer, Resource):
@@ -29,11 +37,62 @@ class Client(MakesCalls, Peer, Resource):
         local: Our `(host, port)`.
     """
 
-    def __init__(self, caller: Caller, clean_ups: CleanUps) -> None:
-        MakesCalls.__init__(self, caller)
+    def __init__(self, route: Route, clean_ups: CleanUps) -> None:
+        caller = route.caller
+        MakesCalls.__init__(self, route)
         Peer.__init__(self, caller.pipe, clean_ups)
         Resource.__init__(self, caller.pipe.runtime)
         self._ownership.wrap(caller.pipe.ownership)
+
+    if TYPE_CHECKING:  # `call` is compiled, and a compiled class cannot have overloads
+
+        @overload  # type: ignore[no-overload-impl]
+        async def call(
+            self,
+            method: str,
+            /,
+            *args: Any,
+            kwargs: Mapping[str, Any] | None = None,
+            timeout: float | None = None,
+            returns: TypeForm[T],
+            metadata: Mapping[str, str] | None = None,
+        ) -> T: ...
+
+        @overload
+        async def call(
+            self,
+            method: str,
+            /,
+            *args: Any,
+            kwargs: Mapping[str, Any] | None = None,
+            timeout: float | None = None,
+            returns: Any = ...,
+            metadata: Mapping[str, str] | None = None,
+        ) -> Any: ...
+
+    @overload
+    def stream(
+        self,
+        method: str,
+        /,
+        *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        returns: "TypeForm[T]",
+        metadata: Mapping[str, str] | None = None,
+    ) -> Stream[T]: ...
+
+    @overload
+    def stream(
+        self,
+        method: str,
+        /,
+        *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        returns: Any = ...,
+        metadata: Mapping[str, str] | None = None,
+    ) -> Stream[Any]: ...
 
     def stream(
         self,
@@ -43,8 +102,9 @@ class Client(MakesCalls, Peer, Resource):
         kwargs: Mapping[str, Any] | None = None,
         timeout: float | None = None,
         returns: Any = Any,
-    ) -> Stream:
-        """Call an async generator: `async with client.stream(...) as items: async for ...`.
+        metadata: Mapping[str, str] | None = None,
+    ) -> Stream[Any]:
+        """Call a generator: `async with client.stream(...) as items: async for ...`.
 
         The arguments are as for `call`, but `timeout` and `returns` hold for each item. This
         only prepares the call; `Stream` says when it is made, and how it fails and is cancelled.
@@ -54,10 +114,34 @@ class Client(MakesCalls, Peer, Resource):
         """
         timeout = time_limit("timeout", timeout)
         unpacker: Unpacker = UNTYPED if returns is Any else unpacker_for(returns)
-        call = self._caller.new_call(self._caller.new_id())
-        frame = self._caller.request(STREAM, call.id, method, args, kwargs)
-        call.items = deque()
-        return Stream(self._caller, method, call, frame, unpacker, timeout)
+        request = Request(self._route, STREAM, method, args, kwargs, metadata, unpacker)
+        return Stream(request, timeout)
+
+    def stub(
+        self,
+        interface: Callable[..., T],
+        /,
+        *,
+        prefix: str = "",
+        timeout: float | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> T:
+        """An object whose methods call the server's, as `Server.add` registered them.
+
+        A generator, or a method annotated to return an iterator, gives a `Stream`. Any other must
+        be awaited. Each checks its result against its annotation, and raises as `call` does.
+
+        Args:
+            interface: A `Protocol` or a class, which is not instantiated.
+            prefix: As given to `Server.add`.
+            timeout: For each call, and for each item of a stream.
+            metadata: For each call.
+
+        Raises:
+            TypeError: It is not a class, or a return annotation cannot be received.
+        """
+        stub: T = make_stub(self, interface, prefix, time_limit("timeout", timeout), metadata)
+        return stub
 
     def __repr__(self) -> str:
         return f"<RPC client of {self._pipe.where}>"
@@ -78,12 +162,13 @@ async def connect(
     *,
     device: Device | str | None = None,
     connect_timeout: float | None = 10.0,
+    interceptors: Iterable[Interceptor] = (),
     **options: Unpack[ConnectionOptions],
 ) -> Client:
     """Connect to a `Server`. Cancelling leaves nothing behind.
 
     The arguments are those of `messages.connect`, but `max_size`, the largest result, is 4 GiB by
-    default.
+    default. Each call and stream runs inside the `interceptors`, the first outermost.
 
     Raises:
         ConnectError: Refused, unreachable or late; the server is full, or is no RPC server; or the
@@ -91,13 +176,15 @@ async def connect(
         RdmaError: This host lacks a device, or the resources for a connection.
     """
     settings = settings_of(options)
+    interceptors = checked_interceptors(interceptors)
     connect_timeout = time_limit("connect_timeout", connect_timeout)
     with ExitStack() as undo:
         try:
             async with current_runtime().loop.timeout(connect_timeout):
                 pipe = await dial(host, port, device, None, settings)
                 clean_ups = CleanUps(pipe)
-                client = Client(caller := Caller(pipe, clean_ups.run), clean_ups)
+                caller = Caller(pipe, clean_ups.run)
+                client = Client(Route(caller, interceptors), clean_ups)
                 undo.callback(client.abort)
                 caller.framer.start()
                 await caller.line.until(lambda: caller.framer.max_calls or caller.error)

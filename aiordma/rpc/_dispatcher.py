@@ -2,44 +2,63 @@
 
 import contextvars
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from time import monotonic
 from typing import Any
 
 from .._engine import WaitQueue
-from .._errors import ConnectionLostError, RdmaError
+from .._errors import ClosedError, ConnectionLostError, RdmaError
 from .._loops import Cancellable, Job
-from .._pipe import Violation
+from .._pipe import Feature, Violation
 from .._pipe.pipe import MessagePipe
 from .._runtime import Runtime
 from ._codec import Malformed, Packer
-from ._errors import CANCELLED, INVALID_CALL, UNAVAILABLE, UNKNOWN_METHOD, Refusal, text_of
+from ._context import Call, Interceptor, current, intercept
+from ._deadlines import Deadlines
+from ._errors import (
+    CANCELLED,
+    DEADLINE_EXCEEDED,
+    INVALID_CALL,
+    INVALID_ITEM,
+    UNAVAILABLE,
+    UNKNOWN_METHOD,
+    Error,
+    Refusal,
+    text_of,
+    unwrapped,
+)
 from ._framer import Framer
 from ._frames import (
     CALL,
     CANCEL,
+    CODED_ERROR,
     COUNT,
     END,
     HEADER,
     ITEM,
     KEYWORDS,
     MORE,
+    OPTIONS,
     RESULT,
     STREAM,
     STREAM_WINDOW,
     WELCOME,
     Attachments,
     Frame,
+    Options,
     error_frame,
+    fields_of,
+    split_options,
 )
+from ._input import Input
 from ._methods import Method
+from ._threads import Threads
 
 logger = logging.getLogger("aiordma")
 
 UNWIND_SECONDS = 5.0  # for a cancelled handler's clean-up
-
-# A list of one connection, so that a spare task can set this before it knows which.
-current: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("aiordma.rpc.connection")
+_set_current = current.set
 
 
 class Handlers:
@@ -49,15 +68,25 @@ class Handlers:
     since starting a task takes longer than a round trip on a NIC.
     """
 
-    def __init__(self, runtime: Runtime, methods: dict[bytes, Method], most: int) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        methods: dict[bytes, Method],
+        interceptors: tuple[Interceptor, ...],
+        most: int,
+        most_threads: int,
+    ) -> None:
         self.reactor = runtime.reactor
         self.loop = runtime.loop
         self.methods = methods
+        self.interceptors = interceptors
+        self.threads = Threads(runtime, most_threads)
+        self.deadlines = Deadlines(runtime.loop)
         self.context = contextvars.copy_context()
         self.free = most
         self.line = runtime.wait_queue()
         self.is_stopping = False
-        self.spare: Call | None = None
+        self.spare: ServedCall | None = None
 
     def try_acquire(self) -> bool:
         if self.free <= 0 or self.line:
@@ -77,13 +106,17 @@ class Handlers:
 
     def make_spare(self) -> None:
         if self.spare is None and not self.is_stopping:
-            self.spare = Call(self)
+            self.spare = ServedCall(self)
             self.spare.start()
 
     def cancel_spare(self) -> None:
         spare, self.spare = self.spare, None
         if spare is not None and spare.task is not None and not self.loop.closed:
             spare.task.cancel()
+
+    def close(self) -> None:
+        self.threads.close()
+        self.deadlines.cancel_timer()
 
 
 class Dispatcher:
@@ -96,12 +129,14 @@ class Dispatcher:
 
     def __init__(self, pipe: MessagePipe, handlers: Handlers, max_calls: int) -> None:
         self.connection: Any = None
+        self.deadline = None  # as `current` in `on_close` callbacks, which inherit none
         self.on_idle: Callable[[], object] = lambda: None
         self.pipe = pipe
         self._handlers = handlers
+        self.has_services = Feature.RPC_SERVICES in pipe.features
         self.packer = Packer(pipe.max_size, pipe.features)
         self.framer = Framer(pipe, self, max_calls)
-        self.unanswered: dict[int, Call] = {}
+        self.unanswered: dict[int, ServedCall] = {}
         self.replies_out = 0  # how many of those have a reply queued, so may be done at the client
         self.tasks = 0
         self.has_ended = self._is_closing = False
@@ -109,6 +144,9 @@ class Dispatcher:
     def start(self) -> None:
         self.framer.enqueue(HEADER.pack(WELCOME, self.framer.max_calls))
         self.framer.start()
+
+    def describe(self) -> None:
+        """An `on_close` callback has no current call."""
 
     async def aclose(self) -> None:
         """Close in good order, which promises that unanswered calls never ran; or else abort."""
@@ -121,6 +159,10 @@ class Dispatcher:
         calls = self.unanswered
         if self._is_closing:
             return  # the orderly close tells the client that these calls never ran
+        options = None
+        if kind & OPTIONS and kind & ~(KEYWORDS | OPTIONS) in (CALL, STREAM) and self.has_services:
+            options, body = split_options(body)
+            kind ^= OPTIONS
         if kind & ~KEYWORDS in (CALL, STREAM):
             if call_id in calls or len(calls) - self.replies_out >= self.framer.max_calls:
                 raise Violation("reused a call's id, or opened more calls than it may")
@@ -129,9 +171,11 @@ class Dispatcher:
                 return
             call, self._handlers.spare = self._handlers.spare, None
             if call is None:
-                call = Call(self._handlers)
+                call = ServedCall(self._handlers)
             calls[call_id] = call
             self.tasks += 1
+            if options is not None:
+                call.apply(self, call_id, options)
             call.take(self, kind, call_id, body, attachments)
         elif kind == CANCEL:
             if call_id in calls:
@@ -141,13 +185,23 @@ class Dispatcher:
         elif kind == MORE and len(body) == COUNT.size:
             if call_id in calls:
                 calls[call_id].allow(*COUNT.unpack(body))
+        elif kind in (ITEM, END) and self.has_services:
+            if call_id in calls:
+                source = calls[call_id].input()
+                if kind == ITEM:
+                    source.on_item(body, attachments)
+                else:
+                    source.on_end()
         else:
             raise Violation(f"sent an RPC frame of kind {kind}, which is malformed or unknown")
 
     def on_unreadable(self, kind: int, call_id: int, error: RdmaError) -> None:
         logger.warning("%r could not receive a call: %s", self.connection, error)
         reason = "the server has no memory for the call; its log says more"
-        self.framer.enqueue(error_frame(call_id, UNAVAILABLE, reason))
+        if kind != ITEM:
+            self.framer.enqueue(error_frame(call_id, UNAVAILABLE, reason))
+        elif call_id in self.unanswered:
+            self.unanswered[call_id].input().fail(Error(INVALID_ITEM, reason))
 
     def enqueue_cancelled(self, call_id: int) -> None:
         self.framer.enqueue(error_frame(call_id, CANCELLED, "the call was cancelled"))
@@ -169,7 +223,7 @@ class Dispatcher:
             self.on_idle()
 
 
-class Call:
+class ServedCall:
     """One call on the server. It ends with exactly one last frame, which frees its place."""
 
     def __init__(self, handlers: Handlers) -> None:
@@ -179,7 +233,54 @@ class Call:
         self._changes: WaitQueue | None = None  # the request has come, or the window has opened
         self._window = STREAM_WINDOW
         self._has_request = self._has_slot = self._is_sending = self._is_cancelled = False
-        self._reply_is_out = False
+        self._reply_is_out = self._has_expired = self._is_cut_short = False
+        self.deadline: float | None = None  # what nested calls inherit, while this one is open
+        self._options: Options | None = None
+        self._input: Input | None = None
+        self._method: Method | None = None
+        self._description: Call | None = None
+
+    @property
+    def connection(self) -> Any:
+        return self._dispatcher.connection
+
+    def describe(self) -> Call | None:
+        """What `current_call` gives, made on first use."""
+        if self._description is None and self._method is not None:
+            method, options = self._method, self._options
+            metadata = {} if options is None else options.metadata
+            deadline = None if options is None else self._first_deadline
+            self._description = Call(method.name, metadata, deadline, method.is_stream)
+            self._description.cancelled = self._is_cancelled
+        return self._description
+
+    def threads(self) -> Threads:
+        self.describe()  # now, or the thread would race with `cancel` to make it
+        return self._handlers.threads
+
+    def interrupt_thread(self) -> None:
+        """Tell a handler in a thread, which cannot be cancelled, that nobody waits for it."""
+        if self._description is not None:
+            self._description.cancelled = True
+        if self._input is not None:
+            self._input.fail(ClosedError("the call was cancelled"))
+
+    def input(self) -> Input:
+        if self._input is None:
+            raise Violation("sent an item for a call that has no input")
+        return self._input
+
+    def apply(self, dispatcher: Dispatcher, call_id: int, options: Options) -> None:
+        self._options, now = options, monotonic()
+        if options.time_left is not None:
+            self.deadline = now + options.time_left
+        self._first_deadline = self.deadline
+        if options.timeout is not None:
+            self._handlers.deadlines.add(self, now + options.timeout)
+        if options.input_at is not None:
+            self._input = Input(
+                dispatcher.pipe.runtime, dispatcher.framer, call_id, options.input_at
+            )
 
     def start(self) -> None:
         handlers = self._handlers
@@ -200,9 +301,15 @@ class Call:
 
     def cancel(self, *, let_reply_finish: bool) -> None:
         """Cancel the handler. Withdrawing a reply in mid-send can abort the connection."""
-        self._is_cancelled = True
+        self._is_cancelled, self.deadline = True, None
+        if self._description is not None:
+            self._description.cancelled = True
         if self._next_interruption is None and not (let_reply_finish and self._is_sending):
             self._interrupt()
+
+    def expire(self) -> None:
+        self._has_expired = True
+        self.cancel(let_reply_finish=True)
 
     def _interrupt(self) -> None:
         """Cancel its task, and again later: a handler can miss one, but needs time to clean up."""
@@ -217,26 +324,29 @@ class Call:
 
     async def _run(self) -> None:
         handlers = self._handlers
-        holder: list[Any] = [None]
-        current.set(holder)
+        _set_current(self)
         if not self._has_request:
             self._changes = WaitQueue(handlers.reactor)
             await self._changes.wait()
         dispatcher = self._dispatcher
-        holder[0] = dispatcher.connection
         if not handlers.try_acquire():
             await handlers.acquire_in_turn()
         self._has_slot = True
         method = None
         try:
-            method = self._find_method()
-            if method.is_stream:
-                if not await self._stream(self._invoke(method)):
-                    return
-                frame: Frame = HEADER.pack(END, self._id)
+            method = self._method = self._find_method()
+            if handlers.interceptors:
+                result = await self._intercept(method)
+            elif method.is_stream:
+                await self._stream(self._invoke(method))
             else:
                 result = await self._invoke(method)
-                frame = dispatcher.packer.frame(RESULT, self._id, b"", result)
+            if not method.is_stream:
+                frame: Frame = dispatcher.packer.frame(RESULT, self._id, b"", result)
+            elif self._is_cut_short:
+                return
+            else:
+                frame = HEADER.pack(END, self._id)
         except Exception as error:
             frame = self._report(method, error)
         finally:
@@ -267,6 +377,11 @@ class Call:
     def _forget(self) -> None:
         del self._dispatcher.unanswered[self._id]
         self._dispatcher.replies_out -= self._reply_is_out
+        if self._options is not None:
+            self.deadline = None
+            self._handlers.deadlines.expiries.pop(self, None)
+            if self._input is not None:
+                self._input.fail(ClosedError("the call is over"))
 
     def _free_slot(self) -> None:
         if self._has_slot:
@@ -285,7 +400,10 @@ class Call:
         dispatcher = self._dispatcher
         if dispatcher.unanswered.get(self._id) is self:
             self._forget()
-            dispatcher.enqueue_cancelled(self._id)
+            if self._has_expired:
+                dispatcher.framer.enqueue(error_frame(self._id, DEADLINE_EXCEEDED, "it timed out"))
+            else:
+                dispatcher.enqueue_cancelled(self._id)
             if not self._is_cancelled and dispatcher.pipe.connected:
                 logger.warning(
                     "a handler of %r met a cancellation that no end asked for",
@@ -311,7 +429,7 @@ class Call:
     def _invoke(self, method: Method) -> Any:
         body, attachments, has_keywords = self._body, self._attachments, self._kind & KEYWORDS != 0
         self._body, self._attachments = b"", ()
-        is_plain = len(body) and not (attachments or has_keywords)
+        is_plain = len(body) and not (attachments or has_keywords) and self._input is None
         unpacker = method.by_first_byte.get(body[0]) if is_plain else None
         if unpacker is not None:
             try:
@@ -320,11 +438,29 @@ class Call:
                 pass  # the slow path below names the wrong argument
             else:
                 return method.handler(*args)
-        args, kwargs = method.arguments(body, attachments, has_keywords)
+        args, kwargs = method.arguments(body, attachments, has_keywords, self._input)
         return method.handler(*args, **kwargs)
 
-    async def _stream(self, generator: AsyncGenerator[object, None]) -> bool:
-        """False if the client cancelled it while an item was on its way."""
+    def _intercept(self, method: Method) -> Awaitable[Any]:
+        """The arguments are decoded inside the interceptors, once however often they proceed."""
+        arguments = None
+
+        async def proceed() -> Any:
+            nonlocal arguments
+            if arguments is None:
+                has_keywords = self._kind & KEYWORDS != 0
+                arguments = method.arguments(
+                    self._body, self._attachments, has_keywords, self._input
+                )
+                self._body, self._attachments = b"", ()
+            running = method.handler(*arguments[0], **arguments[1])
+            return await (self._stream(running) if method.is_stream else running)
+
+        call = self.describe()
+        assert call is not None
+        return intercept(self._handlers.interceptors, call, proceed)
+
+    async def _stream(self, generator: AsyncGenerator[object, None]) -> None:
         handlers, dispatcher = self._handlers, self._dispatcher
         self._changes = WaitQueue(handlers.reactor)
         async with aclosing(generator):
@@ -337,18 +473,25 @@ class Call:
                     await dispatcher.pipe.send(frame)
                 finally:
                     self._is_sending = False
-                if self._is_cancelled:
-                    return False
+                if self._is_cancelled:  # while the item was on its way
+                    self._is_cut_short = True
+                    return
                 while not self._window:
                     await self._changes.wait()
                 if not handlers.try_acquire():
                     await handlers.acquire_in_turn()
                 self._has_slot = True
-        return True
 
-    def _report(self, method: Method | None, error: Exception) -> bytes:
+    def _report(self, method: Method | None, error: Exception) -> Frame:
         if isinstance(error, Refusal):
-            return error_frame(self._id, *error.args)
+            return error_frame(self._id, error.code, error.message)
+        if isinstance(error := unwrapped(error), Error):
+            if not self._dispatcher.has_services:
+                return error_frame(self._id, type(error).__name__, text_of(error))
+            try:
+                return self._dispatcher.packer.frame(CODED_ERROR, self._id, b"", fields_of(error))
+            except (TypeError, ValueError) as unsendable:
+                error = unsendable
         pipe = self._dispatcher.pipe
         if not (isinstance(error, RdmaError) and pipe.send_closed):  # the loss is logged elsewhere
             name = method and method.name

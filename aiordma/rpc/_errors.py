@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 from .._errors import RdmaError
 
@@ -10,9 +11,39 @@ UNKNOWN_METHOD = "aiordma.UnknownMethod"
 INVALID_CALL = "aiordma.InvalidCall"
 UNAVAILABLE = "aiordma.Unavailable"
 CANCELLED = "aiordma.Cancelled"
+DEADLINE_EXCEEDED = "aiordma.DeadlineExceeded"
+INVALID_ITEM = "aiordma.InvalidItem"
+
+MAX_CODE_BYTES = 255
 
 _MOST_LEAVES = 100
 _LEAF_LENGTH = 500  # so that one long text leaves room for the others
+
+
+class Error(Exception):
+    """Raise this in a handler for a failure that callers expect. The server does not log it.
+
+    The caller gets a `RemoteError` with the same three attributes.
+
+    Attributes:
+        code: A string of up to 255 bytes for programs to compare, such as `"not_found"`.
+        message: Text for people.
+        details: Any value that can be sent.
+    """
+
+    def __init__(self, code: str, message: str = "", details: Any = None) -> None:
+        if not (isinstance(code, str) and isinstance(message, str)):
+            raise TypeError("an rpc.Error's code and message must be strings")
+        if not 0 < len(code.encode()) <= MAX_CODE_BYTES:
+            raise ValueError(f"an rpc.Error's code must be from 1 to {MAX_CODE_BYTES} bytes long")
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+        self.details = details
+
+    def __str__(self) -> str:
+        code = str.__str__(self.code)  # an enum member's value, and not its name
+        return f"{code}: {self.message}" if self.message else code
 
 
 class RemoteError(RdmaError):
@@ -23,7 +54,12 @@ class RemoteError(RdmaError):
             `aiordma.UnknownMethod`, `aiordma.InvalidCall` or `aiordma.Unavailable`; for one that
             the server cancelled, `aiordma.Cancelled`.
         message: The exception's text, up to 3,000 bytes of it.
+        code: That of an `Error`. None for any other exception.
+        details: Those of an `Error`, or None.
     """
+
+    code: str | None = None
+    details: Any = None
 
     def __init__(self, type_name: str, message: str) -> None:
         super().__init__(type_name, message)
@@ -31,13 +67,22 @@ class RemoteError(RdmaError):
         self.message = message
 
     def __str__(self) -> str:
-        name = self.type_name
+        name = self.code or self.type_name
         is_plain = name.replace(".", "_").isidentifier()
         return f"the server raised {name if is_plain else repr(name)}: {self.message!r}"
 
 
-class Refusal(Exception):
-    """On the server: the call cannot be run. Its arguments are a `RemoteError`'s."""
+class Refusal(Error):
+    """On the server: the call cannot be run. Its code is the `RemoteError`'s `type_name`."""
+
+
+def unwrapped(error: Exception) -> Exception:
+    """The first `Error` of a group that has nothing else, as from a task group; else `error`."""
+    if isinstance(error, ExceptionGroup) and all(isinstance(one, Error) for one in _leaves(error)):
+        first = next(_leaves(error))
+        assert isinstance(first, Error)
+        return first
+    return error
 
 
 def text_of(error: BaseException) -> str:

@@ -8,8 +8,8 @@ from .._arguments import duration
 from .._errors import ClosedError, RdmaError
 from .._pipe import MessagePipe, PipeListener
 from .._runtime import Resource, current_runtime, ownership_of
-from ._dispatcher import UNWIND_SECONDS, Dispatcher, Handlers, current
-from ._methods import Method
+from ._context import current
+from ._dispatcher import UNWIND_SECONDS, Dispatcher, Handlers
 from ._peer import CleanUps
 from ._session import Connection
 
@@ -30,17 +30,16 @@ class Listener(Resource):
     def __init__(
         self,
         listener: PipeListener,
-        methods: dict[bytes, Method],
+        handlers: Handlers,
         *,
         max_connections: int,
         max_calls: int,
-        max_handlers: int,
         grace: float,
     ) -> None:
         super().__init__(current_runtime())
         self.host, self.port = listener.host, listener.port
         self._listener = listener
-        self._handlers = Handlers(self._runtime, methods, max_handlers)
+        self._handlers = handlers
         self._max_connections = max_connections
         self._max_calls = max_calls
         self._grace = grace
@@ -97,7 +96,7 @@ class Listener(Resource):
     def _on_idle(self, client: Dispatcher, clean_ups: CleanUps) -> None:
         if client.has_ended:
             context = self._handlers.context.copy()
-            context.run(current.set, [client.connection])
+            context.run(current.set, client)
             context.run(clean_ups.run)
             self._clients.pop(client, None)
             if not self._clients:
@@ -140,4 +139,5 @@ class Listener(Resource):
         self._awaited.clear()
         for client in list(self._clients):
             client.pipe.abort()
+        self._handlers.close()
         self._changes.wake_all()

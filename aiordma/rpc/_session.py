@@ -1,7 +1,8 @@
 """One client, as the server and its handlers see it."""
 
 from .._errors import RdmaError
-from ._dispatcher import Dispatcher, current
+from ._context import current
+from ._dispatcher import Dispatcher
 from ._peer import CleanUps, Peer
 
 
@@ -12,7 +13,7 @@ def current_connection() -> "Connection":
         RdmaError: It was not called from a handler.
     """
     try:
-        connection: Connection = current.get()[0]
+        connection: Connection = current.get().connection
     except LookupError:
         raise RdmaError("current_connection() works only inside an RPC handler") from None
     return connection

@@ -1,74 +1,130 @@
 """The caller's end of a stream of results."""
 
 import copy
-from collections.abc import Generator
-from typing import Any, Self
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, Generic, Self
 
-from .._errors import ClosedError, RdmaError
+from .._errors import ClosedError
 from .._loops import Cancellable
-from ._caller import Caller, OpenCall
-from ._codec import Malformed, Unpacker
-from ._frames import COUNT, HEADER, MORE, STREAM_WINDOW, Frame
+from ._codec import Malformed
+from ._frames import STREAM_WINDOW, more_frame
+from ._request import Request
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    T = TypeVar("T", covariant=True, default=Any)
+else:
+    from typing import TypeVar
+
+    T = TypeVar("T", covariant=True)
 
 _GRANT = STREAM_WINDOW // 2
 
 
-class Stream:
-    """The items of an async generator on the server, from `Client.stream`.
+class Progress:
+    """A stream's state. Its task holds this and not the `Stream`, so that one can be dropped.
+
+    The request runs in a task, so that cancelling the wait for an item loses nothing. The task ends
+    once the request is sent, unless it `needs_task`.
+    """
+
+    def __init__(self, request: Request) -> None:
+        assert request.items is not None
+        self.request = request
+        self.items = request.items
+        self.runtime = request.caller.pipe.runtime
+        self.task: Cancellable | None = None
+        self._has_started = self._has_run = False
+        self._error: Exception | None = None
+
+    def start(self) -> None:
+        if not self._has_started:
+            self._has_started = True
+            self.task = self.runtime.loop.spawn(self._run, self._on_task_end)
+
+    def is_open(self) -> bool:
+        """Whether the request has been sent, or will never be."""
+        return self.task is None or (self.request.is_sent and self.request.needs_task)
+
+    def is_over(self) -> bool:
+        if self.request.is_closed:
+            return True
+        call = self.request.open
+        return self._has_started and self.task is None and (call is None or call.is_over)
+
+    def failure(self) -> Exception | None:
+        """Once it is over: what to raise, if it did not end well."""
+        request = self.request
+        if request.is_closed:
+            return ClosedError("the stream is closed")
+        if self._error is not None or request.needs_task or request.open is None:
+            return self._error
+        return copy.copy(request.open.error)
+
+    def abort(self) -> None:
+        request = self.request
+        request.is_closed = self._has_started = True
+        self.items.clear()
+        if request.open is not None:
+            request.caller.cancel(request.open)
+        request.arrivals.wake_all()
+        if self.task is None:
+            request.release()
+        else:
+            self.task.cancel()
+
+    async def _run(self) -> None:
+        try:
+            await self.request.run()
+        except Exception as error:
+            self._error = error
+        self._has_run = True
+
+    def _on_task_end(self) -> None:
+        self.task = None
+        self.request.release()
+        if not self._has_run:
+            self._error = ClosedError("the event loop is shutting down")
+        self.request.arrivals.wake_all()
+
+
+class Stream(Generic[T]):
+    """The items of a generator on the server, from `Client.stream`.
 
     The call is made when it is entered, awaited or first iterated over. The generator runs at most
     8 items ahead. Closing the stream, or dropping it, cancels the generator. Cancelling the wait
     for an item loses nothing. Iterating raises as `Client.call` does, after the items that came.
     """
 
-    def __init__(
-        self,
-        caller: Caller,
-        method: str,
-        call: OpenCall,
-        request: Frame,
-        unpacker: Unpacker,
-        timeout: float | None,
-    ) -> None:
-        assert call.items is not None
-        self._caller = caller
-        self._method = method
-        self._call = call
-        self._items = call.items
-        self._request: Frame | None = request
-        self._request_task: Cancellable | None = None  # the task that sends the request
-        self._is_open = False
-        self._unpacker = unpacker
+    def __init__(self, request: Request, timeout: float | None) -> None:
+        self._request = request
+        self._progress = Progress(request)
         self._timeout = timeout
-        self._taken = 0
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Any:
-        caller, call = self._caller, self._call
-        await self._wait(for_item=True)
-        if not self._items:
-            raise StopAsyncIteration if call.error is None else copy.copy(call.error)
-        item = self._items.popleft()
-        self._taken += 1
-        if self._taken % _GRANT == 0 and not call.is_over:
+    async def __anext__(self) -> T:
+        request, progress = self._request, self._progress
+        await self._wait(lambda: progress.items or progress.is_over())
+        if not progress.items:
+            raise progress.failure() or StopAsyncIteration
+        item, call = progress.items.popleft(), request.open
+        assert call is not None
+        if not call.is_over and call.window + len(progress.items) <= STREAM_WINDOW - _GRANT:
             call.window += _GRANT
-            caller.framer.enqueue(HEADER.pack(MORE, call.id) + COUNT.pack(_GRANT), urgent=True)
+            request.caller.framer.enqueue(more_frame(call.id, _GRANT), urgent=True)
         try:
-            return self._unpacker.unpack(*item)
+            value: T = request.unpacker.unpack(*item)
         except Malformed as error:
             self.abort()
-            raise caller.unusable(self._method, error) from None
+            raise request.caller.unusable(request.method, error) from None
+        return value
 
     def abort(self) -> None:
         """Cancel the generator, and drop the items that have not been taken."""
-        self._request = None
-        self._items.clear()
-        self._caller.cancel(self._call)
-        self._call.error = ClosedError("the stream is closed")
-        if self._request_task is not None:
-            self._request_task.cancel()
+        self._progress.abort()
 
     async def aclose(self) -> None:
         """As `abort`, and wait until arguments that were still being sent are yours again.
@@ -76,65 +132,49 @@ class Stream:
         Cancelling does not shorten that wait.
         """
         self.abort()
-        if self._request_task is not None:
-            await self._call.changes.until(lambda: self._request_task is None, shield=True)
-        await self._caller.pipe.runtime.checkpoint()
+        await self._wait_for_task()
+        await self._progress.runtime.checkpoint()
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
         try:
-            await self._wait(for_item=False)
+            await self._wait(self._progress.is_open)
         except GeneratorExit:
             self.abort()
             raise
         except BaseException:
             await self.aclose()
             raise
-        if not self._is_open and self._call.error is not None:
-            raise copy.copy(self._call.error)
+        if not self._request.is_sent and (error := self._progress.failure()) is not None:
+            raise error
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self.abort()
+        if GeneratorExit not in _:  # a coroutine that is being closed cannot wait
+            await self._wait_for_task()
 
     def __del__(self) -> None:
         # A collection can interrupt anything, on any thread, so the loop does the work.
-        caller, call = self._caller, self._call
-        runtime = caller.pipe.runtime
-        if not (call.is_over or runtime.reactor.forked):
-            runtime.loop.call_soon_threadsafe(lambda: caller.cancel(call))
+        progress = self._progress
+        if not (progress.is_over() or progress.runtime.reactor.forked):
+            progress.runtime.loop.call_soon_threadsafe(progress.abort)
 
-    async def _wait(self, *, for_item: bool) -> None:
-        call, runtime = self._call, self._caller.pipe.runtime
+    async def _wait_for_task(self) -> None:
+        progress = self._progress
+        if progress.task is not None:
+            await self._request.arrivals.until(lambda: progress.task is None, shield=True)
+
+    async def _wait(self, condition: Callable[[], object]) -> None:
+        request, runtime = self._request, self._progress.runtime
         runtime.reactor.check()
-        if self._request is not None and self._request_task is None:
-            # In a task, so that cancelling the wait for the first item loses nothing either.
-            self._request_task = runtime.loop.spawn(self._open, self._after_open)
+        self._progress.start()
         try:
             async with runtime.loop.timeout(self._timeout):
-                await call.changes.until(
-                    lambda: (
-                        (self._items or call.is_over) if for_item else self._request_task is None
-                    )
-                )
+                await request.arrivals.until(condition)
         except TimeoutError:
             await self.aclose()
-            message = f"{self._method}() gave no item in {self._timeout:g} seconds"
+            message = f"{request.method}() gave no item in {self._timeout:g} seconds"
             raise TimeoutError(message) from None
-
-    async def _open(self) -> None:
-        request, self._request = self._request, None
-        if request is not None:
-            try:
-                await self._caller.send_in_turn(self._call, request)
-                self._is_open = True
-            except (ValueError, RdmaError) as error:
-                self._caller.cancel(self._call, error)
-
-    def _after_open(self) -> None:
-        self._request_task = self._request = None
-        if not self._is_open:
-            self._caller.cancel(self._call, ClosedError("the event loop is shutting down"))
-        self._call.changes.wake_all()

@@ -248,8 +248,8 @@ def test_a_handler_is_checked_when_it_is_registered():
     server.method(functools.partial(everything, 1), name="partial")
     with pytest.raises(ValueError, match="already"):
         server.method(everything, name="other")
-    with pytest.raises(TypeError, match="async def"):
-        server.method(wire)
+    with pytest.raises(TypeError, match="must be a function"):
+        server.method(Point)
     with pytest.raises(TypeError, match=r"'things'.*Popen"):
         server.method(opaque)
     for kind in msgspec.Raw, dict[Point, int]:
