@@ -215,7 +215,7 @@ class Pins:
 
     @property
     def piece_bytes(self) -> int:
-        """A sender pins two pieces at a time and a receiver one, so a low limit serves many."""
+        """A sender pins three pieces at a time and a receiver two, so a low limit serves many."""
         limit = self.context.locked_memory_limit()
         if limit is None:
             return LARGEST_PIECE

@@ -75,14 +75,9 @@ cdef class Link:
     def write_many(self, pairs):
         return self.qp.write_many(pairs)
 
-    async def read_and_report(self, local, remote, on_filled):
-        """As `QP.read`, and call `on_filled()` if every byte came, even if it is then cancelled."""
-        cdef Work work = plan_transfer(self.qp, abi.IBV_WR_RDMA_READ, local, remote, None)
-        try:
-            await work
-        finally:
-            if work.is_done and not work.has_failed and work.next_piece == work.count:
-                on_filled()
+    def start_read(self, local, remote):
+        """Await this to pin `local`, if it is not a region, and post a read. It gives a `Read`."""
+        return start_read(self.qp, local, remote)
 
     def deliver_to(self, on_message, on_end):
         """Call `on_message` for each message, then `on_end(error)` once, from the loop.

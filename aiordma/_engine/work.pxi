@@ -168,6 +168,10 @@ cdef class Work(Waiter):
             self.take_pin(self.qp.domain.pins.for_work_now(*self.pin_arguments()))
 
     async def _pin_then_run(self):
+        await self._pin()
+        await self
+
+    async def _pin(self):
         self.wait_in_line()
         try:
             pin = await self.qp.domain.pins.for_work(*self.pin_arguments())
@@ -178,7 +182,6 @@ cdef class Work(Waiter):
             pin.destroy_now()
         else:
             self.take_pin(pin)
-        await self
 
     cdef wait_in_line(self):
         """Take a place before it can be posted, so that later calls do not overtake it."""

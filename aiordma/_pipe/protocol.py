@@ -61,7 +61,7 @@ class LongMessage:
         self.parts: deque[memoryview | RemoteRegion] = deque()  # each holds a credit
         self.taken = 0
         self.store: BytesIO | None = None  # the bytes taken, between a cancelled recv and the next
-        self.is_being_read = False  # the NIC is reading the first part
+        self.is_being_read = False  # the NIC may be reading its first offers
         self.is_dropped = False
         self.has_offers = False
         self.is_complete = False  # `parts` holds a copy of every byte that has not been taken
@@ -448,7 +448,7 @@ class Protocol:
             self._note_long_taken(message)
 
     def end_read(self, message: LongMessage) -> None:
-        """The NIC has stopped reading the first part, which a withdrawal had to wait for."""
+        """The NIC has stopped reading its offers, which a withdrawal had to wait for."""
         message.is_being_read = False
         if message.is_dropped:
             self._discard(message)

@@ -1,16 +1,18 @@
 """The receiving half of a connection: moving a long message's bytes to where they are wanted."""
 
 import functools
+from collections import deque
 from io import BytesIO
 
 from .._core import SMALLEST_PIECE
-from .._engine import Link, RegionSlice, RemoteRegion, WaitQueue
+from .._engine import Link, Read, RegionSlice, RemoteRegion, WaitQueue
 from .._errors import RdmaError
 from .ending import Ending
 from .protocol import LongMessage, Protocol
 
-# Even a read into a region is split, because a cancellation at either end waits for one read.
-LARGEST_READ = 8 << 20
+# Even a read into a region is split, because a cancellation at either end waits for the reads.
+LARGEST_READ = 4 << 20
+READS_AHEAD = 2  # the NIC works on one while the next is pinned, and the last unpinned
 
 
 def new_store(nbytes: int) -> BytesIO:
@@ -70,36 +72,20 @@ class Receiver:
         self, message: LongMessage, view: memoryview, region: RegionSlice | None = None
     ) -> bool:
         """Fill `view` with the message's next bytes. `region` is that memory, if registered."""
-        done = smaller_piece = 0
-        while done < len(view):
+        start = message.taken
+        while (done := message.taken - start) < len(view):
             if message.is_dropped:
                 return False
             if not message.parts:
                 await self._arrivals.wait()
-                continue
-            part = message.parts[0]
-            nbytes = min(len(part), len(view) - done)
-            if isinstance(part, memoryview):
+            elif isinstance(part := message.parts[0], memoryview):
+                nbytes = min(len(part), len(view) - done)
                 view[done : done + nbytes] = part[:nbytes]
-            elif region is not None:
-                nbytes = min(nbytes, LARGEST_READ)
-                await self._read(message, region[done : done + nbytes], part)
+                self._protocol.take_bytes(message, nbytes)
             else:
-                nbytes = self.pinned_bytes = min(nbytes, smaller_piece or self._piece_bytes)
-                try:
-                    with view[done : done + nbytes] as piece:
-                        await self._read(message, piece, part)
-                except RdmaError:  # the locked-memory limit may leave room for less
-                    if nbytes <= SMALLEST_PIECE:
-                        raise
-                    smaller_piece = nbytes // 2
-                    continue
-                finally:
-                    self.pinned_bytes = 0
-            if message.is_dropped:
-                return False
-            self._protocol.take_bytes(message, nbytes)
-            done += nbytes
+                await self._read_offers(
+                    message, view if region is None else region, start, len(view)
+                )
         return True
 
     async def skip(self, message: LongMessage) -> bool:
@@ -115,24 +101,82 @@ class Receiver:
     def _piece_bytes(self) -> int:
         return int(self._link.pins.piece_bytes)
 
-    async def _read(
-        self, message: LongMessage, local: RegionSlice | memoryview, part: RemoteRegion
+    async def _read_offers(
+        self, message: LongMessage, target: RegionSlice | memoryview, start: int, nbytes: int
     ) -> None:
-        filled: list[int] = []
+        """Read on while offers are next. `target` is for the message's `nbytes` from `start`."""
+        is_pinning = isinstance(target, memoryview)
+        most = self._piece_bytes if is_pinning else LARGEST_READ
+        reads: deque[Read] = deque()
+        ahead = 0  # the bytes of `reads`
         message.is_being_read = True
         try:
-            await self._link.read_and_report(
-                local, part[: len(local)], lambda: filled.append(len(local))
-            )
-        except RdmaError:
-            if self._link.error is None and not self._ending.is_closing:
-                raise  # the caller's region is closed, or its buffer cannot be pinned
-            await self._ending.wait()
+            while True:
+                offset = message.taken - start + ahead
+                remote = None
+                if len(reads) < READS_AHEAD and offset < nbytes and not message.is_dropped:
+                    remote = _offered_after(message, ahead)
+                if remote is not None:
+                    size = min(len(remote), nbytes - offset, most)
+                    try:
+                        reads.append(
+                            await self._link.start_read(
+                                target[offset : offset + size], remote[:size]
+                            )
+                        )
+                    except RdmaError:
+                        if not reads:
+                            if self._link.error is not None or self._ending.is_closing:
+                                await self._ending.wait()
+                                return
+                            if not is_pinning or size <= SMALLEST_PIECE:
+                                raise  # the caller's region is closed, or there is no memory
+                            most = size // 2  # the locked-memory limit may leave room for less
+                            continue
+                    else:
+                        ahead += size
+                        self.pinned_bytes = ahead * is_pinning
+                        continue
+                if not reads:
+                    return
+                while not reads[0].is_done:
+                    await reads[0].wait()
+                read = reads.popleft()
+                ahead -= read.nbytes
+                if not read.has_filled:
+                    await self._ending.wait()
+                elif not message.is_dropped:
+                    self._protocol.take_bytes(message, read.nbytes)
+        except (GeneratorExit, KeyboardInterrupt):
+            raise
         except BaseException:
-            # Keep what was read, or a timeout shorter than one read would prevent all progress.
-            # The last byte stays, since taking it would end the message with nobody to receive it.
-            if filled and not message.is_dropped:
-                self._protocol.take_bytes(message, min(filled[0], message.size - message.taken - 1))
+            await self._cancel(message, reads)
             raise
         finally:
+            for read in reads:
+                read.abort()
+            self.pinned_bytes = 0
             self._protocol.end_read(message)
+
+    async def _cancel(self, message: LongMessage, reads: deque[Read]) -> None:
+        """Keep what was read, or a timeout shorter than one read would prevent all progress."""
+        try:
+            if reads:
+                await reads[-1].cancel()  # they complete in order
+        finally:
+            for read in reads:
+                read.abort()
+                if message.is_dropped or not read.has_filled:
+                    break
+                # The last byte stays, as taking it would end the message with nobody to receive it.
+                nbytes = min(read.nbytes, message.size - message.taken - 1)
+                self._protocol.take_bytes(message, nbytes)
+
+
+def _offered_after(message: LongMessage, skip: int) -> RemoteRegion | None:
+    """The rest of the offer that holds the byte `skip` past those taken, if that is offered."""
+    for part in message.parts:
+        if skip < len(part):
+            return part[skip:] if isinstance(part, RemoteRegion) else None
+        skip -= len(part)
+    return None

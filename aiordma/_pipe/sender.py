@@ -13,7 +13,7 @@ from .offers import LentOffer, Offer, PinnedOffer
 from .protocol import Protocol
 from .wire import too_large
 
-OFFERS_AHEAD = 2  # the peer reads one while the next is pinned
+OFFERS_AHEAD = 3  # the peer reads two while the next is pinned
 
 # A part of a message: a buffer, or a region slice that the peer can read as it is.
 Source = bytes | memoryview | RegionSlice

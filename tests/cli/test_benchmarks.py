@@ -107,3 +107,21 @@ def test_targets_compare_medians(load, capsys):
     lines = capsys.readouterr().out.splitlines()[-3:]
     verdicts = [[cell.strip() for cell in line.split("|")[3:5]] for line in lines]
     assert verdicts == [["0.25", "met"], ["4", "**missed**"], ["not run", ""]]
+
+
+@pytest.mark.rdma_core
+def test_sizes(tmp_path):
+    names = "messages", "streams", "tcp", "rpc", "tcp-calls"
+    figures = measured(tmp_path, "sizes.py", "--sizes", "5,300k", "--only", ",".join(names))
+    assert set(figures) == {(size, name) for size in ("5", "300k") for name in names}
+
+
+@pytest.mark.rdma_core
+def test_link(tmp_path):
+    figures = measured(tmp_path, "link.py", "--sizes", "1MiB")
+    assert 0 < figures["1MiB share", "registered"] <= 100
+
+
+@pytest.mark.rdma_core
+def test_stalls(tmp_path):
+    assert ("worst", "allocations") in measured(tmp_path, "stalls.py", "--only", "allocations")

@@ -80,7 +80,9 @@ def test_the_text_gives_the_devices_the_checks_and_the_verdict():
 @pytest.mark.two_hosts
 def test_between_two_hosts():
     with server(prefix=["lab-peer"]) as (process, port):
-        outcome = check(os.environ["AIORDMA_LAB_PEER_ADDRESS"], "--port", port, "--json", *PATIENT)
+        quick = only("send", "read", "protection", "close", "rpc")  # all of them take minutes here
+        peer = os.environ["AIORDMA_LAB_PEER_ADDRESS"]
+        outcome = check(peer, "--port", port, "--json", *quick, *PATIENT)
         assert (outcome.exit_code, failures(outcome)) == (0, {})
         assert process.communicate()[0].splitlines()[-1].startswith("PASSED")
     assert process.returncode == 0

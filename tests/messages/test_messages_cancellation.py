@@ -18,7 +18,7 @@ from aiordma._pipe.wire import BEGIN, OFFER, PING, PONG, RELEASE, WHOLE, WINDOW,
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("rdma_device")]
 
 PIECE = 20_000
-LARGE = random.Random(0).randbytes(3 * PIECE + 1)
+LARGE = random.Random(0).randbytes(3 * PIECE + 2)
 
 
 @pytest.fixture(autouse=True)
@@ -99,7 +99,8 @@ async def test_a_receive_that_is_always_cancelled_gets_on(pair, rdma_faults, int
         sending.start_soon(a.send, LARGE)
         await b.next_size()
         buffer = bytearray(len(LARGE))
-        for _ in range(4):  # one for each piece
+        message = b._pipe._protocol.inbox[0]
+        while message.taken < len(LARGE) - 1:
             await until(lambda: b._pipe._protocol._offers_in)
             reads = b.stats().reads
             async with anyio.create_task_group() as receiving:
@@ -160,13 +161,14 @@ async def test_bytes_need_not_be_taken_back():
     ):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(conn.send, LARGE)
-            assert [(await qp.recv())[0] for _ in range(3)] == [BEGIN, OFFER, OFFER]
+            assert [(await qp.recv())[0] for _ in range(4)] == [BEGIN, OFFER, OFFER, OFFER]
             tasks.cancel_scope.cancel()
         later.start_soon(conn.send, b"next")
         assert await qp.recv() == frame(WITHDRAW)
         await qp.send(frame(RELEASE))
+        await qp.send(frame(RELEASE))
         await qp.send(frame(PING))
-        assert await qp.recv() == frame(PONG)  # the next message waits for the other offer
+        assert await qp.recv() == frame(PONG)  # the next message waits for the last offer
         await qp.send(frame(RELEASE))
         assert await qp.recv() == frame(WHOLE, b"next")
         assert pins_on(conn.device) == 1

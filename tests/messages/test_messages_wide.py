@@ -72,7 +72,7 @@ async def test_every_size_up_to_the_limit_is_copied_whole(pair):
             buffer = bytearray(size + 1)
             assert await b.recv_into(buffer) == size
             assert buffer == noise(size) + b"\0"
-    assert b.stats().reads == 0
+    assert b.stats().bytes_read == 0
 
 
 async def test_unread_wide_frames_outlive_their_qp(pair):

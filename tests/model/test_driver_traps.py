@@ -71,6 +71,11 @@ def test_localhost_is_never_bound_or_dialled(transport):
 @pytest.mark.parametrize("transport", ["infiniband", "roce", "iwarp"])
 def test_a_listener_on_localhost_turns_another_address_away(transport):
     snippet = """
+        async def as_given(runtime, driver, nic, address, kind):
+            return address
+
+        # The model's addresses are loopback ones, which a client would take for its own port's.
+        aiordma._cm.connecting.on_rdma_port = as_given
         async with aiordma.listen("localhost", 0) as listener:
             connecting = aiordma.connect(listener.host, listener.port, device="model1")
             print(*await asyncio.gather(connecting, return_exceptions=True))
