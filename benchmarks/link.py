@@ -8,7 +8,7 @@ import concurrent.futures
 import threading
 from contextlib import AsyncExitStack
 from functools import partial
-from time import perf_counter, process_time
+from time import perf_counter
 from typing import Any
 
 import humanfriendly
@@ -19,7 +19,7 @@ from harness.rounds import interleave
 
 from aiordma import Access, messages
 
-SIZES = "64KiB,256KiB,1MiB,4MiB,16MiB,64MiB"
+SIZES = "64,4KiB,16KiB,64KiB,256KiB,1MiB,4MiB,16MiB"
 KINDS = "registered", "plain"
 
 
@@ -63,8 +63,7 @@ def main() -> None:
     rows = select([Row(name, kind) for name in sizes for kind in KINDS], arguments.only)
     tests = {name: Test(f"{size} bytes") for name, size in sizes.items()}
     tests |= {f"{name} share": Test(f"{name}, share of the link", "%") for name in sizes}
-    tests |= {f"{name} cpu": Test(f"{name}, CPU of both ends", "cores") for name in sizes}
-    derived = [Row(f"{test} {what}", kind) for what in ("share", "cpu") for test, kind in rows]
+    derived = [Row(f"{test} share", kind) for test, kind in rows]
     targets = [Target(Row("16MiB share", "plain"), 70, at_least=True)]
     if arguments.gbps >= 400:
         large = [name for name, size in sizes.items() if size >= 1 << 20]
@@ -80,24 +79,20 @@ def main() -> None:
     connecting = messages.connect(listener.host, listener.port, **options)
     sender.start(sender.prepare(connecting, largest)).result()
     receiver.start(receiver.prepare(listener.accept(), largest)).result()
-    cores: dict[Row, list[float]] = {row: [] for row in rows}
 
     def measure(row: Row, count: int) -> float:
         work = row.contender, sizes[row.test], count
-        start, cpu_before = perf_counter(), process_time()
+        start = perf_counter()
         receiving = receiver.start(receiver.repeat("recv_into", *work))
         sender.start(sender.repeat("send", *work)).result()
         receiving.result()
-        seconds = perf_counter() - start
-        cores[row].append((process_time() - cpu_before) / seconds)
-        return seconds / count
+        return (perf_counter() - start) / count
 
     interleave(report, {row: partial(measure, row) for row in rows}, arguments)
     for row in rows:
         on_the_link = sizes[row.test] * 8 / arguments.gbps / 1e3
-        for microseconds, used in zip(report.samples[row][::-1], cores[row][::-1], strict=False):
+        for microseconds in report.samples[row]:
             report.add(Row(f"{row.test} share", row.contender), 100 * on_the_link / microseconds)
-            report.add(Row(f"{row.test} cpu", row.contender), used)
     for end in sender, receiver:
         end.start(end.stack.aclose()).result()
     report.finish(arguments)

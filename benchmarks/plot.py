@@ -1,71 +1,51 @@
-"""Draw what a benchmark saved with --json: a panel for each test, bars at the medians."""
+"""Draw time against size, from what sizes.py and link.py saved with --json."""
 
 import argparse
 import json
+import re
 import statistics
 from pathlib import Path
-from typing import Any
 
-from matplotlib.axes import Axes
+import humanfriendly
+import matplotlib
 from matplotlib.figure import Figure
 
-OURS = {"qp": "aiordma QP", "messages": "aiordma.messages", "rpc": "aiordma.rpc"}
-PEERS = {
-    "ibv_rc_pingpong": "ibv_rc_pingpong -e (C)",
-    "perftest": "perftest (C)",
-    "perftest-chained": "perftest, chained (C)",
-    "ucxx": "UCXX",
-    "pyverbs": "pyverbs + asyncio",
-    "tcp": "TCP streams",
-    "grpc": "grpc.aio",
-    "future": "a bare future",
+LINES = {
+    "tcp": ("loopback TCP", "#888888"),
+    "plain": ("messages, plain buffers", "#d9822b"),
+    "registered": ("messages, registered memory", "#1f6fd0"),
+    "messages": ("messages, with a link and pinning that take no time", "#2e9e5b"),
 }
-
-
-def draw(axes: Axes, results: list[dict[str, Any]]) -> None:
-    results.sort(key=lambda result: statistics.median(result["samples"]))
-    for result in results:
-        name, samples = result["contender"], result["samples"]
-        median, high = statistics.median(samples), max(samples)
-        bar = axes.barh(
-            (OURS | PEERS).get(name, name),
-            median,
-            xerr=[[median - min(samples)], [high - median]],
-            color="#b4b9c0" if name in PEERS else "#1f6fd0",
-            error_kw={"linewidth": 0.8},
-        )
-        axes.bar_label(bar, [f"{median:,.0f}" if median >= 100 else f"{median:.3g}"], padding=4)
-    title, unit = results[0]["title"], results[0]["unit"]
-    axes.set_title(f"{title} ({unit})" if unit else title, loc="left", fontweight="bold", size=10)
-    axes.invert_yaxis()
-    axes.margins(x=0.15)
-    axes.set_xticks([])
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("json", type=Path)
+    parser.add_argument("sizes", type=Path)
+    parser.add_argument("link", type=Path)
     parser.add_argument("picture", type=Path, help="ends in .svg or .png")
-    parser.add_argument("--only", metavar="TESTS", help="with commas between")
     arguments = parser.parse_args()
-    saved = json.loads(arguments.json.read_text())
-    panels: dict[str, list[dict[str, Any]]] = {}
-    for result in saved["results"]:
-        is_wanted = not arguments.only or result["test"] in arguments.only.split(",")
-        if is_wanted and result["samples"]:
-            panels.setdefault(result["test"], []).append(result)
-    if not panels:
-        parser.error("there are no samples to draw")
-    heights = [len(results) for results in panels.values()]
-    figure = Figure(
-        figsize=(8, 0.6 + 0.26 * sum(heights) + 0.4 * len(heights)), layout="constrained"
-    )
-    grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
-    for axes, results in zip(grid.flat, panels.values(), strict=True):
-        draw(axes, results)
-    figure.supxlabel(f"Medians, with min to max. Shorter is better.\n{saved['setting']}", size=8)
-    figure.savefig(arguments.picture, dpi=150)
+    untimed, timed = (json.loads(path.read_text()) for path in (arguments.sizes, arguments.link))
+    [gbps] = re.findall(r"(\d+) Gb/s", timed["setting"])
+
+    matplotlib.rcParams["svg.fonttype"] = "none"
+    figure = Figure(figsize=(7.5, 4.6), layout="constrained")
+    axes = figure.subplots()
+    for name, (label, color) in LINES.items():
+        points = [
+            (int(result["title"].split()[0]), statistics.median(result["samples"]))
+            for result in untimed["results"] + timed["results"]
+            if result["contender"] == name and result["title"].endswith(" bytes")
+        ]
+        axes.loglog(*zip(*points, strict=True), ".-", label=label, color=color)
+    sizes = [64 << 3 * step for step in range(7)]
+    limit = [size * 8 / int(gbps) / 1e3 for size in sizes]
+    axes.loglog(sizes, limit, "k--", linewidth=1, label=f"the limit of a {gbps} Gb/s link")
+    axes.set_xticks(sizes, [humanfriendly.format_size(size, binary=True) for size in sizes])
+    axes.minorticks_off()
+    axes.set(ylim=(0.3, None), ylabel="µs for each message of a stream")
+    axes.set_title(f"On a model of a {gbps} Gb/s NIC, not on hardware. Lower is better.", size=10)
+    axes.legend(frameon=False)
+    figure.savefig(arguments.picture, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":

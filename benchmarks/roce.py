@@ -28,7 +28,8 @@ TESTS = {
     "calls": Test("64 B call, 64 in flight"),
 }
 ENTRANTS = {
-    "round-trip": "qp messages rpc ibv_rc_pingpong ucxx pyverbs tcp grpc",
+    "round-trip": "qp messages rpc ibv_rc_pingpong ucxx qp-sleeping ibv_rc_pingpong-e pyverbs "
+    "tcp grpc",
     "small-write": "qp perftest perftest-chained pyverbs",
     "bulk-write": "qp perftest",
     "bulk-read": "qp perftest",
@@ -36,7 +37,8 @@ ENTRANTS = {
     "calls": "rpc grpc",
 }
 PROGRAMS: dict[Row, Callable[[str, int, int], float]] = {
-    Row("round-trip", "ibv_rc_pingpong"): pingpong,
+    Row("round-trip", "ibv_rc_pingpong"): partial(pingpong, False),
+    Row("round-trip", "ibv_rc_pingpong-e"): partial(pingpong, True),
     Row("small-write", "perftest"): partial(perftest, "ib_write_bw", len(SMALL), 1),
     Row("small-write", "perftest-chained"): partial(perftest, "ib_write_bw", len(SMALL), 32),
     Row("bulk-write", "perftest"): partial(perftest, "ib_write_bw", BULK, 1),
@@ -44,22 +46,21 @@ PROGRAMS: dict[Row, Callable[[str, int, int], float]] = {
     Row("huge-message", "perftest"): partial(perftest, "ib_write_bw", HUGE, 1),
 }
 TARGETS = [
-    *(
-        Target(Row(test, ours), limit, Row(test, theirs))
-        for test, ours, limit, theirs in [
-            ("round-trip", "qp", 1.3, "ibv_rc_pingpong"),
-            ("round-trip", "qp", 0.5, "ucxx"),
-            ("round-trip", "qp", 0.4, "pyverbs"),
-            ("small-write", "qp", 1.0, "perftest"),
-            ("small-write", "qp", 0.25, "pyverbs"),
-            ("bulk-write", "qp", 1.05, "perftest"),
-            ("bulk-read", "qp", 1.05, "perftest"),
-            ("round-trip", "messages", 1.25, "qp"),
-            ("huge-message", "messages", 1.15, "perftest"),
-            ("round-trip", "rpc", 1.75, "qp"),
-        ]
-    ),
-    Target(Row("calls", "grpc"), 5, Row("calls", "rpc"), at_least=True),
+    Target(Row(test, ours), limit, Row(test, theirs))
+    for test, ours, limit, theirs in [
+        ("round-trip", "qp", 1.3, "ibv_rc_pingpong"),
+        ("round-trip", "qp", 0.5, "ucxx"),
+        ("round-trip", "qp-sleeping", 1.3, "ibv_rc_pingpong-e"),
+        ("round-trip", "qp", 0.4, "pyverbs"),
+        ("small-write", "qp", 1.0, "perftest"),
+        ("small-write", "qp", 0.25, "pyverbs"),
+        ("bulk-write", "qp", 1.05, "perftest"),
+        ("bulk-read", "qp", 1.05, "perftest"),
+        ("round-trip", "messages", 1.25, "qp"),
+        ("huge-message", "messages", 1.15, "perftest"),
+        ("round-trip", "rpc", 1.75, "qp"),
+        ("calls", "rpc", 0.2, "grpc"),
+    ]
 ]
 
 
@@ -121,8 +122,11 @@ def main() -> None:
             else:
                 progress(f"starting {name}")
                 env = ucxx_environment(arguments.ucxx, gid_index) if name == "ucxx" else None
+                module, own = name, settings
+                if name == "qp-sleeping":
+                    module, own = "qp", settings | {"qp_options": {"busy_poll": 0}}
                 try:
-                    pair = Pair(stack, name, settings, env=env, spins=name == "ucxx")
+                    pair = Pair(stack, module, own, env=env, spins=name == "ucxx")
                 except ContenderError:
                     report.notes |= dict.fromkeys(entries, "failed to start")
                 else:

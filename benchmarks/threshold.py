@@ -1,70 +1,72 @@
-"""Where a message is better read than copied: `python benchmarks/threshold.py [--rounds N]`.
+"""Where a message is better read than copied, on the timed model NIC.
 
-For each size it times a round trip between two processes, with `copy_limit` set to copy everything
-and to copy nothing, in interleaved rounds. The default `copy_limit` is the last size that copying
-wins on every host. AIORDMA_DEVICE chooses the device.
+It times a round trip with `copy_limit` set to copy everything, and to copy nothing. In a round trip
+the ends take turns, so both can be on one loop.
 """
 
-import argparse
 import asyncio
-import statistics
-import sys
-import time
+from contextlib import AsyncExitStack
+from functools import partial
+from time import perf_counter
 
+import humanfriendly
+import model_nic
 import uvloop
+from harness.report import Report, Row, Target, Test, make_parser, select
+from harness.rounds import interleave
 
 from aiordma import messages
 
-SIZES = [size << 10 for size in (2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)]
-COPY_LIMITS = {"copy": SIZES[-1], "read": 0}
+SIZES = "16KiB,64KiB,128KiB,256KiB,512KiB,1MiB,2MiB,4MiB"
+COPY_LIMITS = {"copy": 1 << 30, "read": 0}
 
 
-async def echo(port: int, copy_limit: int) -> None:
-    async with messages.connect("localhost", port, copy_limit=copy_limit) as conn:
-        async for data in conn:
-            await conn.send(data)
+async def echoing(copy_limit: int, stack: AsyncExitStack) -> messages.Connection:
+    async with messages.listen("localhost", 0, copy_limit=copy_limit) as listener:
+        connecting = messages.connect("localhost", listener.port, copy_limit=copy_limit)
+        near = await stack.enter_async_context(connecting)
+        far = await stack.enter_async_context(listener.accept())
+
+    async def echo() -> None:
+        async for data in far:
+            await far.send(data)
+
+    stack.callback(asyncio.create_task(echo()).cancel)
+    return near
 
 
-async def round_trip(conn: messages.Connection, size: int, trips: int) -> float:
-    data = bytes(size)
-    start = time.perf_counter()
-    for _ in range(trips):
+async def round_trips(conn: messages.Connection, size: int, count: int) -> float:
+    data = b"x" * size
+    start = perf_counter()
+    for _ in range(count):
         await conn.send(data)
         await conn.recv()
-    return (time.perf_counter() - start) / trips * 1e6
+    return (perf_counter() - start) / count
 
 
-async def compare(rounds: int, trips: int) -> None:
-    connections, peers = {}, []
-    for way, limit in COPY_LIMITS.items():
-        async with messages.listen("localhost", 0, copy_limit=limit) as listener:
-            arguments = __file__, "--echo", str(listener.port), str(limit)
-            peers.append(await asyncio.create_subprocess_exec(sys.executable, *arguments))
-            async with asyncio.timeout(60):
-                connections[way] = await listener.accept()
-    async with connections["copy"], connections["read"]:
-        print(f"round trips on {connections['copy'].device.name}, in µs: median (least to most)")
-        print(f"{'bytes':>8}{'copy':>28}{'read':>28}{'copy / read':>14}")
-        for size in SIZES:
-            times: dict[str, list[float]] = {way: [] for way in connections}
-            for _ in range(1 + rounds):
-                for way, conn in connections.items():
-                    times[way].append(await round_trip(conn, size, trips))
-            copy, read = (times[way][1:] for way in COPY_LIMITS)  # the first round warms up
-            ratio = statistics.median(copy) / statistics.median(read)
-            print(f"{size:>8}{spread(copy):>28}{spread(read):>28}{ratio:>14.2f}", flush=True)
-    for peer in peers:
-        await peer.wait()
+def main() -> None:
+    parser = make_parser(__doc__, rounds=5, seconds=0.1)
+    parser.add_argument("--gbps", type=int, default=100)
+    parser.add_argument("--sizes", default=SIZES, help="with commas between")
+    arguments = parser.parse_args()
+    model_nic.switch_to_it(gbps=arguments.gbps, copy_limit=8192)
+    sizes = {name: humanfriendly.parse_size(name) for name in arguments.sizes.split(",")}
+    rows = select([Row(name, way) for name in sizes for way in COPY_LIMITS], arguments.only)
+    tests = {name: Test(f"{name} round trip") for name in sizes}
+    targets = [Target(Row(name, "copy"), 1, Row(name, "read")) for name in sizes]
+    setting = f"The timed model NIC (no hardware) at {arguments.gbps} Gb/s, one uvloop"
+    report = Report(setting, tests, rows, targets)
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        stack = AsyncExitStack()
+        ends = {way: runner.run(echoing(limit, stack)) for way, limit in COPY_LIMITS.items()}
 
+        def measure(row: Row, count: int) -> float:
+            return runner.run(round_trips(ends[row.contender], sizes[row.test], count))
 
-def spread(times: list[float]) -> str:
-    return f"{statistics.median(times):.0f} ({min(times):.0f} to {max(times):.0f})"
+        interleave(report, {row: partial(measure, row) for row in rows}, arguments)
+        runner.run(stack.aclose())
+    report.finish(arguments)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--trips", type=int, default=20, help="round trips in a round")
-    parser.add_argument("--echo", type=int, nargs=2, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    uvloop.run(echo(*options.echo) if options.echo else compare(options.rounds, options.trips))
+    main()

@@ -103,6 +103,7 @@ class Report:
     targets: Sequence[Target]
     samples: dict[Row, list[float]] = field(default_factory=dict)
     notes: dict[Row, str] = field(default_factory=dict)
+    busy_cpus: dict[Row, list[float]] = field(default_factory=dict)
 
     def add(self, row: Row, value: float) -> None:
         if row in self.rows:
@@ -113,7 +114,8 @@ class Report:
         options = ", ".join(f"{name}={value}" for name, value in arguments.qp)
         setting = self.setting + (f", QP options {options}" if options else "")
         print(f"{setting}. Python {platform.python_version()}, Linux {platform.release()}.\n")
-        print_table(("test", "contender", "median", "min to max", "rounds"), self._figures())
+        heading = "test", "contender", "median", "min to max", "busy CPUs", "rounds"
+        print_table(heading, self._figures())
         if verdicts := list(self._verdicts()):
             print()
             print_table(("what", "target", "measured", ""), verdicts)
@@ -138,9 +140,11 @@ class Report:
             if values:
                 median = f"{_number(statistics.median(values))} {unit}".strip()
                 spread = f"{_number(min(values))} to {_number(max(values))}"
-                yield title, row.contender, median, spread, f"{len(values)} {note}".strip()
+                busy = self.busy_cpus.get(row)
+                cpus = f"{statistics.mean(busy):.1f}" if busy else ""
+                yield title, row.contender, median, spread, cpus, f"{len(values)} {note}".strip()
             else:
-                yield title, row.contender, note or "not run", "", ""
+                yield title, row.contender, note or "not run", "", "", ""
 
     def _verdicts(self) -> Iterable[Sequence[str]]:
         for row, limit, base, at_least in self.targets:

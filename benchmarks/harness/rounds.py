@@ -1,8 +1,11 @@
 """Interleaved rounds, so that a machine's drift falls on every contender alike."""
 
 import argparse
+import os
 import random
+import time
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 
 from .report import Report, Row, progress
 
@@ -22,6 +25,12 @@ def calibrate(measure: Measure, seconds: float) -> int:
         each = measure(count)
         if each * count >= seconds / 4:
             return max(1, round(seconds / each))
+
+
+def _busy_seconds() -> float:
+    """Of all CPUs, since boot. It includes the kernel's work for TCP or Soft-RoCE."""
+    user, nice, system, _, _, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
 
 
 def _order(rows: Collection[Row], seed: int) -> list[Row]:
@@ -44,7 +53,10 @@ def interleave(
                 if row not in counts:
                     counts[row] = calibrate(measures[row], arguments.seconds)
                 if number:
+                    start, busy = time.perf_counter(), _busy_seconds()
                     each = measures[row](counts[row])
+                    cpus = (_busy_seconds() - busy) / (time.perf_counter() - start)
+                    report.busy_cpus.setdefault(row, []).append(cpus)
                     report.add(row, each * 1e6)
                     counts[row] = max(1, round(arguments.seconds / each))
             except ContenderError as error:

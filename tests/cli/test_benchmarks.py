@@ -55,7 +55,10 @@ def test_scale(tmp_path):
 
 @pytest.mark.verbs
 def test_roce(tmp_path):
-    assert len(measured(tmp_path, "roce.py", "--only", "round-trip,qp,ibv_rc_pingpong")) == 2
+    assert (
+        len(measured(tmp_path, "roce.py", "--only", "round-trip,qp-sleeping,ibv_rc_pingpong-e"))
+        == 2
+    )
 
 
 @pytest.mark.soft
@@ -120,6 +123,14 @@ def test_sizes(tmp_path):
 def test_link(tmp_path):
     figures = measured(tmp_path, "link.py", "--sizes", "1MiB")
     assert 0 < figures["1MiB share", "registered"] <= 100
+
+
+@pytest.mark.rdma_core
+def test_threshold(tmp_path):
+    assert set(measured(tmp_path, "threshold.py", "--sizes", "1MiB")) == {
+        ("1MiB", "copy"),
+        ("1MiB", "read"),
+    }
 
 
 @pytest.mark.rdma_core

@@ -84,6 +84,8 @@ await 1 /sys/class/net/{interface}/carrier
 await ACTIVE /sys/class/infiniband/{device}/ports/1/state
 for gid in {gids}; do await $gid /sys/class/infiniband/{device}/ports/1/gids/[0-3]; done
 await control /sys/class/virtio-ports/*/name
+# The kernel patches its code at its first TCP connection, which two emulated CPUs may not survive.
+for address in {address} {address6}; do nc $address 1 </dev/null 2>/dev/null || :; done
 for cpu in /sys/devices/system/cpu/cpu[1-9]*/online; do [ ! -e $cpu ] || echo 1 >$cpu; done
 
 cd {home}
