@@ -71,7 +71,7 @@ def lacks(contender: str, arguments: argparse.Namespace) -> str | None:
     if contender in ("grpc", "pyverbs"):
         return None if importlib.util.find_spec(contender) else contender
     if contender.startswith(("perftest", "ibv_")):
-        program = "ib_write_bw" if contender.startswith("perftest") else contender
+        program = "ib_write_bw" if contender.startswith("perftest") else "ibv_rc_pingpong"
         return None if shutil.which(program) else program
     return None
 
