@@ -124,7 +124,7 @@ class _Registrations:
                     self.mrs.pop().destroy()
                 except OSError as error:
                     failure = error
-            if self._access & Access.LOCAL_WRITE:
+            if self._bounces and self._access & Access.LOCAL_WRITE:
                 for index, pages in self._bounces.items():
                     view_of(*self._spans[index][:2])[:] = pages
             self._on_destroyed()
@@ -149,7 +149,7 @@ class Pin:
         self._pins = pins
         on_destroyed = functools.partial(pins.forget, key := object(), budget, self.nbytes)
         self._registrations = _Registrations(spans, access, on_destroyed)
-        self.handle = Handle[_Registrations](pins.workers, pins.lane, "a region", pins.pd)
+        self.handle: Handle[_Registrations] = Handle(pins.workers, pins.lane, "a region", pins.pd)
         self.handle.holding(self._registrations).keep = spans, self._registrations
         pins.live[key] = self.handle
         if access & _REMOTE:
@@ -215,7 +215,7 @@ class Pins:
 
     @property
     def piece_bytes(self) -> int:
-        """A sender pins three pieces at a time and a receiver two, so a low limit serves many."""
+        """An eighth of the locked-memory limit at most, as a transfer pins several at a time."""
         limit = self.context.locked_memory_limit()
         if limit is None:
             return LARGEST_PIECE
@@ -271,7 +271,10 @@ class Pins:
             budget.give_back(nbytes)
 
     def destroy(self) -> None:
-        """If no worker may destroy the domain, leave no pin that a worker could destroy last."""
+        """If the PD must be destroyed on the loop, deregister all pins now.
+
+        Otherwise a worker that finishes the last pin would destroy the PD too.
+        """
         if self.lane is Lane.INLINE:
             for handle in list(self.live.values()):
                 handle.destroy()

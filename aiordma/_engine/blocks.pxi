@@ -4,7 +4,7 @@ cdef enum:
     # 16 KiB and headers. It is no power of two, so blocks begin in different cache sets.
     BLOCK_SIZE = (16 << 10) + 256
     MOST_LENT = 64          # received blocks that may wait for the application, in one pool
-    MISSES_PER_REQUEST = 4096  # after a refusal, the pool asks to grow again only this seldom
+    MISSES_PER_REQUEST = 4096  # misses to ignore after asking to grow, unless the pool does grow
 
 BLOCK_BYTES = BLOCK_SIZE
 
@@ -17,7 +17,7 @@ cdef struct FreeBlock:
 cdef class BlockPool:
     """Starts empty, and calls `on_shortage(count)` when it could have used that many more.
 
-    Whoever finds it empty does without, so no connection waits for another.
+    While it is empty, connections use narrow frames or copy; none waits for another.
     """
 
     cdef FreeBlock* stack  # the block that was used last is the likeliest to be in the cache
@@ -77,7 +77,7 @@ cdef class BlockPool:
 cdef class Block:
     """Goes back to its pool with its last reference. So whatever the NIC may touch must be held.
 
-    As a buffer, it is the frame that was received into it.
+    Its buffer exposes the frame that was received into it, read-only.
     """
 
     cdef BlockPool pool

@@ -3,7 +3,7 @@
 
 @cython.final
 cdef class Read:
-    """From `Link.start_read`. Its task must see it done, or call `cancel` or `abort`."""
+    """From `Link.start_read`. Its task must see it done, or `abort` it, best after `cancel_reads`."""
 
     cdef Work work
 
@@ -24,21 +24,21 @@ cdef class Read:
         """Await this to sleep until it is done. Cancelling ends only the wait."""
         return self.work.watchers.wait()
 
-    async def cancel(self):
-        """Wait until the NIC has stopped filling the buffer; after `cancel_grace`, abort the QP."""
-        cdef Work work = self.work
-        try:
-            if not work.stop_posting() or work.is_unpinning:
-                await work.watchers.until(self._is_done, seconds=work.qp.cancel_grace, shield=True)
-        finally:
-            work.interrupted()
-
     def abort(self):
-        """As `cancel`, with no grace."""
-        self.work.interrupted()
+        """Take its buffer back from the NIC now, by aborting the QP if it is still posted."""
+        if not self.work.reactor.forked:
+            self.work.interrupted()
 
-    def _is_done(self):
-        return self.work.is_done
+
+async def cancel_reads(reads):
+    """Post no more of one QP's reads, and wait up to `cancel_grace` for those that are posted."""
+    cdef Work last = None
+    for read in reversed(reads):  # or an earlier one would make room for a later one
+        work = (<Read?>read).work
+        if (not work.stop_posting() or work.is_unpinning) and last is None:
+            last = work
+    if last is not None:  # they complete in order
+        await last.watchers.until(lambda: last.is_done, seconds=last.qp.cancel_grace, shield=True)
 
 
 async def start_read(QueuePair qp, local, remote):

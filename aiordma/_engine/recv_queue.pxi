@@ -13,7 +13,7 @@ cdef class RecvQueue:
     cdef CompletionQueue cq
     cdef int sges
     cdef uint64_t depth
-    cdef uint64_t taken, arrived, completed, posted  # in rising order; `completed` counts flushes
+    cdef uint64_t taken, arrived, completed, posted  # rising; `completed` counts failures too
     cdef list works                                  # the user's receives; None with a ring
     cdef Arrival* arrivals
     cdef uint64_t ring, slot_size
@@ -24,7 +24,7 @@ cdef class RecvQueue:
     # Widening: from `first_wide` on, each receive goes to a block in place of the ring's slot.
     cdef list blocks
     cdef uint64_t first_wide
-    cdef object on_wide  # set from when it is asked for until it is complete
+    cdef object on_wide  # not None while widening
 
     def __init__(self, QueuePair qp, CompletionQueue cq, capacity, ring, slot_size, lkey):
         self.qp, self.cq = qp, cq
@@ -67,6 +67,7 @@ cdef class RecvQueue:
             self.post(&sge, 1 if sge.length else 0)
 
     cdef go_on_widening(self):
+        """Take the blocks; then, once all narrow receives are consumed, call `on_wide`."""
         cdef BlockPool pool = self.qp.blocks
         if self.blocks is None:
             if pool.has_or_asks_for(self.depth):

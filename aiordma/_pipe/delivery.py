@@ -59,6 +59,7 @@ class Delivery:
         protocol, inbox = self._protocol, self._protocol.inbox
         if self._is_reading:
             self._arrivals.wake_all()
+            # The reading task goes first, unless closing this end has dropped its message.
             if not (self._ending.is_closing and self._ending.error and not inbox):
                 return
         try:
@@ -66,9 +67,9 @@ class Delivery:
                 message = inbox[0]
                 if not isinstance(message, LongMessage):
                     self._consumer.on_message(protocol.take_whole())
-                elif message.is_complete:
-                    self._read_at_once()
-                elif protocol.is_worth_awaiting(message):
+                elif message.is_fully_copied:
+                    self._read_without_task()
+                elif protocol.should_await_all_parts(message):
                     break
                 else:
                     self._is_reading = True
@@ -86,7 +87,7 @@ class Delivery:
         self._protocol.drop_inbox()
         self._ending.on_protocol_end(violation)
 
-    def _read_at_once(self) -> None:
+    def _read_without_task(self) -> None:
         """All of the message is here, so the reader never waits, and needs no task."""
         for _ in self._read_long_message().__await__():
             raise AssertionError("the consumer has awaited something other than its reader")

@@ -163,7 +163,7 @@ class MessagePipe:
                 if type(message) is bytes:
                     return protocol.take_whole()
                 if isinstance(message, LongMessage):
-                    if message.is_complete and not message.taken:
+                    if message.is_fully_copied and not message.taken:
                         return protocol.take_joined(message)
                     if (data := await self._receiver.take(message)) is not None:
                         return data
@@ -200,7 +200,7 @@ class MessagePipe:
                     if not isinstance(message, LongMessage):
                         view[:size] = protocol.take_whole()
                         return size
-                    if message.is_complete and not message.taken:
+                    if message.is_fully_copied and not message.taken:
                         protocol.take_into(message, view)
                         return size
                     if await self._receiver.take_into(message, view, region):
@@ -261,7 +261,7 @@ class MessagePipe:
                 raise self._ending.failure()
             return None
         message = protocol.inbox[0]
-        if isinstance(message, LongMessage) and protocol.is_worth_awaiting(message):
+        if isinstance(message, LongMessage) and protocol.should_await_all_parts(message):
             return None
         return message
 

@@ -9,7 +9,7 @@ cdef list _WHOLE_HEADERS, _PART_HEADERS
 cdef class LongMessage:
     cdef public uint64_t size, taken
     cdef public object parts, store
-    cdef public bint is_being_read, is_dropped, has_offers, is_complete
+    cdef public bint is_being_read, is_dropped, has_offers, is_fully_copied
 
 
 @cython.final
@@ -36,7 +36,7 @@ cdef class Protocol:
     cpdef send_parts(self, data)
     cdef _send_begin(self, Py_ssize_t size, first, Py_ssize_t body)
     cdef _send_copy(self, bytes head, data, Py_ssize_t most)
-    cdef int64_t _pay(self) except -1
+    cdef int64_t _spend_credit(self) except -1
 
     @cython.locals(wide=Py_ssize_t, frames=Py_ssize_t)
     cdef Py_ssize_t _body_bytes_for(self, Py_ssize_t nbytes) except -1
@@ -54,7 +54,7 @@ cdef class Protocol:
     @cython.locals(data=bytes)
     cpdef bytes take_whole(self)
     cpdef _note_taken(self, bytes data)
-    cpdef bint is_worth_awaiting(self, LongMessage message) except -1
+    cpdef bint should_await_all_parts(self, LongMessage message) except -1
     cpdef bytes take_joined(self, LongMessage message)
     cpdef take_into(self, LongMessage message, view)
     cdef _finish_taking(self, LongMessage message)

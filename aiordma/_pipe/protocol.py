@@ -35,7 +35,7 @@ from .wire import (
 
 SIZE_BYTES = SIZE.size
 FRAMES_PER_AUDIT = 256
-PARTS_BEFORE_WIDENING = 64  # so that a few long messages do not pin a wide ring
+PARTS_BEFORE_WIDENING = 64  # a connection with only a few long messages needs no wide ring
 _WHOLE_HEADERS = [bytes([WHOLE, credits]) for credits in range(256)]
 _PART_HEADERS = [bytes([PART, credits]) for credits in range(256)]
 
@@ -64,7 +64,7 @@ class LongMessage:
         self.is_being_read = False  # the NIC may be reading its first offers
         self.is_dropped = False
         self.has_offers = False
-        self.is_complete = False  # `parts` holds a copy of every byte that has not been taken
+        self.is_fully_copied = False  # `parts` holds a copy of every byte that has not been taken
 
 
 class Protocol:
@@ -108,7 +108,7 @@ class Protocol:
         self._note_their_frame_size(theirs.slot_bytes)
         self._has_heard_widen = False
         self.credits = self._their_window = theirs.window
-        # With no more credits than this, more are sure to come once the peer takes its messages.
+        # At or below this, the peer will send CREDIT once it has taken our messages.
         self.few_credits = theirs.window // 2
         self.offers_out = 0
         self.wants_room = False  # a sender is waiting; only then do credits call `on_room`
@@ -160,7 +160,7 @@ class Protocol:
         if size <= self.body_bytes or (
             size <= self._wide_body_bytes and self._has_room(1, HEADER_BYTES + size)
         ):
-            self._send_copy(_WHOLE_HEADERS[self._pay()], data, size)
+            self._send_copy(_WHOLE_HEADERS[self._spend_credit()], data, size)
         else:
             body = self._body_bytes_for(SIZE_BYTES + size)
             # A long message always leaves a credit, for a WITHDRAW.
@@ -168,7 +168,7 @@ class Protocol:
                 return False
             self._send_begin(size, data, body)
             while data:
-                self._send_copy(_PART_HEADERS[self._pay()], data, body)
+                self._send_copy(_PART_HEADERS[self._spend_credit()], data, body)
         self.messages_sent += 1
         self.bytes_sent += size
         return True
@@ -185,7 +185,7 @@ class Protocol:
         """Send as much as the credits allow."""
         body = self._body_bytes_for(len(data))
         while data and self.may_send_part():
-            self._send_copy(_PART_HEADERS[self._pay()], data, body)
+            self._send_copy(_PART_HEADERS[self._spend_credit()], data, body)
 
     def send_offer(self, remote: RemoteRegion) -> None:
         self.offers_out += 1
@@ -212,13 +212,13 @@ class Protocol:
         self._send(kind, body)
 
     def _send_begin(self, size: int, first: Gather, body: int) -> None:
-        head = bytes((BEGIN, self._pay())) + SIZE.pack(size)
+        head = bytes((BEGIN, self._spend_credit())) + SIZE.pack(size)
         self._send_copy(head, first, min(body - SIZE_BYTES, size - 1))
 
     def _send_copy(self, head: bytes, data: Gather, most: int) -> None:
         self._emit(head, data, min(most, len(data)))
 
-    def _pay(self) -> int:
+    def _spend_credit(self) -> int:
         """Spend a credit on a frame. Gives the credits that the frame is to return."""
         owed = self._owed
         self._owed = 0
@@ -378,7 +378,7 @@ class Protocol:
         self._missing -= len(part)
         message.parts.append(part)
         message.has_offers |= isinstance(part, RemoteRegion)
-        message.is_complete = not (self._missing or message.has_offers)
+        message.is_fully_copied = not (self._missing or message.has_offers)
         self.on_arrival()
 
     def _receive_withdraw(self) -> None:
@@ -404,13 +404,17 @@ class Protocol:
         self.bytes_received += len(data)
         self._return_credit()
 
-    def is_worth_awaiting(self, message: LongMessage) -> bool:
-        """Whether the rest of it may come copied, without this end returning any credit first."""
-        is_untouched = not (message.taken or message.has_offers or message.is_complete)
+    def should_await_all_parts(self, message: LongMessage) -> bool:
+        """True while its sender surely has credits for more parts. Waiting for all of them lets
+        the message be taken in one step.
+
+        We may owe just under half of the window, and the sender keeps one credit back.
+        """
+        is_untouched = not (message.taken or message.has_offers or message.is_fully_copied)
         return is_untouched and len(message.parts) < self.ours.window - self._half_window
 
     def take_joined(self, message: LongMessage) -> bytes:
-        """Take a complete message, of which nothing has been taken yet."""
+        """Take a fully copied message, of which nothing has been taken yet."""
         data = b"".join(message.parts)  # type: ignore[arg-type]
         self._finish_taking(message)
         return data

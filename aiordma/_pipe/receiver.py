@@ -5,14 +5,14 @@ from collections import deque
 from io import BytesIO
 
 from .._core import SMALLEST_PIECE
-from .._engine import Link, Read, RegionSlice, RemoteRegion, WaitQueue
+from .._engine import Link, Read, RegionSlice, RemoteRegion, WaitQueue, cancel_reads
 from .._errors import RdmaError
 from .ending import Ending
 from .protocol import LongMessage, Protocol
 
 # Even a read into a region is split, because a cancellation at either end waits for the reads.
 LARGEST_READ = 4 << 20
-READS_AHEAD = 2  # the NIC works on one while the next is pinned, and the last unpinned
+READS_AHEAD = 2  # the NIC works on one while the next is pinned, and the previous one unpinned
 
 
 def new_store(nbytes: int) -> BytesIO:
@@ -104,7 +104,7 @@ class Receiver:
     async def _read_offers(
         self, message: LongMessage, target: RegionSlice | memoryview, start: int, nbytes: int
     ) -> None:
-        """Read on while offers are next. `target` is for the message's `nbytes` from `start`."""
+        """Read consecutive offers into `target`, which is for `nbytes` from byte `start` on."""
         is_pinning = isinstance(target, memoryview)
         most = self._piece_bytes if is_pinning else LARGEST_READ
         reads: deque[Read] = deque()
@@ -161,8 +161,7 @@ class Receiver:
     async def _cancel(self, message: LongMessage, reads: deque[Read]) -> None:
         """Keep what was read, or a timeout shorter than one read would prevent all progress."""
         try:
-            if reads:
-                await reads[-1].cancel()  # they complete in order
+            await cancel_reads(reads)
         finally:
             for read in reads:
                 read.abort()
@@ -174,7 +173,7 @@ class Receiver:
 
 
 def _offered_after(message: LongMessage, skip: int) -> RemoteRegion | None:
-    """The rest of the offer that holds the byte `skip` past those taken, if that is offered."""
+    """The offered memory that starts `skip` bytes past `message.taken`; None if there is none."""
     for part in message.parts:
         if skip < len(part):
             return part[skip:] if isinstance(part, RemoteRegion) else None

@@ -65,7 +65,7 @@ class Sender:
         self._ending = ending
         self._protocol = protocol
         self._copy_limit = copy_limit
-        self._direct_limit = min(max(copy_limit, protocol.body_bytes), protocol.theirs.max_size)
+        self._try_send_limit = min(max(copy_limit, protocol.body_bytes), protocol.theirs.max_size)
         self.line: OrderedDict[Turn, None] = OrderedDict()  # only the first may send
         self.enqueued = 0  # messages from `enqueue` that have not been sent yet
         self.offers: deque[Offer] = deque()  # memory that the peer may still read, oldest first
@@ -106,7 +106,8 @@ class Sender:
             if turn.copy is not None and not (may_start and protocol.try_send_copy(turn.copy)):
                 if not may_start or protocol.credits <= protocol.few_credits:
                     break
-                turn.copy = None  # more credits may never come, so its task sends it in steps
+                # The peer may owe too few credits to send CREDIT, so the task sends it in steps.
+                turn.copy = None
             if turn.copy is None:
                 turn.wake()
                 break
@@ -132,7 +133,7 @@ class Sender:
         protocol = self._protocol
         if protocol.wants_room or protocol.send_closed or type(data) not in (bytes, bytearray):
             return False
-        if len(data) > self._direct_limit:
+        if len(data) > self._try_send_limit:
             return False
         return protocol.try_send_copy(Gather([data if type(data) is bytes else memoryview(data)]))
 
@@ -168,7 +169,7 @@ class Sender:
                 )
                 await self._send_long(turn, plan)
         finally:
-            # Or a traceback would keep the caller's buffers exported.
+            # Drop our views, so that a traceback does not keep the caller's buffers exported.
             plan.clear()
             if copy is not None:
                 copy.clear()

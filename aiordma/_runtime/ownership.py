@@ -58,7 +58,7 @@ class Ownership:
         self._dependencies.append(other)
 
     def wrap(self, inner: "Ownership") -> None:
-        """Be the public face of `inner`: closing either closes both."""
+        """Own `inner` and depend on it, so that closing either closes both."""
         self.own(inner)
         self.depend_on(inner)
 

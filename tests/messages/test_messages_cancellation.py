@@ -93,15 +93,19 @@ async def test_a_receive_loses_nothing(pair, how):
 
 
 @pytest.mark.parametrize("into", [False, True], ids=["recv", "recv_into"])
+@pytest.mark.parametrize("send_depth", [1, 128], ids=["one read posted", "two"])
 @pytest.mark.soft
-async def test_a_receive_that_is_always_cancelled_gets_on(pair, rdma_faults, into):
-    async with pair(cancel_grace=60) as (a, b), anyio.create_task_group() as sending:
+async def test_a_receive_that_is_always_cancelled_gets_on(pair, rdma_faults, into, send_depth):
+    async with (
+        pair(cancel_grace=60, send_depth=send_depth) as (a, b),
+        anyio.create_task_group() as sending,
+    ):
         sending.start_soon(a.send, LARGE)
         await b.next_size()
         buffer = bytearray(len(LARGE))
         message = b._pipe._protocol.inbox[0]
         while message.taken < len(LARGE) - 1:
-            await until(lambda: b._pipe._protocol._offers_in)
+            await until(lambda: b._pipe._protocol._offers_in and b._pipe._link.has_sent_all())
             reads = b.stats().reads
             async with anyio.create_task_group() as receiving:
                 with rdma_faults.holding(b):

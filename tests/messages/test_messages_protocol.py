@@ -108,10 +108,10 @@ class End:
         elif not isinstance(message := protocol.inbox[0], LongMessage):
             self.got.append(int.from_bytes(protocol.take_whole()[:2]))
             return
-        elif message.is_complete and not message.taken:
+        elif message.is_fully_copied and not message.taken:
             self.got.append(int.from_bytes(protocol.take_joined(message)[:2]))
             return
-        elif protocol.is_worth_awaiting(message):
+        elif protocol.should_await_all_parts(message):
             return
         elif message.parts and isinstance(message.parts[0], RemoteRegion):
             message.is_being_read, self.reading = True, message
