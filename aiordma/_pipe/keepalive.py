@@ -3,7 +3,7 @@
 import enum
 
 from .._engine import Link
-from .._loops import Loop
+from .._runtime import current_runtime
 from .ending import Ending
 from .protocol import Protocol
 
@@ -38,19 +38,16 @@ class Keepalive:
 class KeepaliveTimer:
     """Pings the peer while it is silent, and fails the pipe if it stays so for `seconds`."""
 
-    def __init__(
-        self, loop: Loop, link: Link, protocol: Protocol, ending: Ending, seconds: float
-    ) -> None:
-        self._loop, self._link, self._protocol, self._ending = loop, link, protocol, ending
+    def __init__(self, link: Link, protocol: Protocol, ending: Ending, seconds: float) -> None:
+        self._link, self._protocol, self._ending = link, protocol, ending
         self._seconds = seconds
-        self._keepalive = Keepalive(link.counters()["receives"])
-        self._schedule()
+        # The first tick may come at once, so the handshake's frames count as heard in it.
+        self._keepalive = Keepalive(0)
+        self._ticker = current_runtime().ticker
+        self._ticker.add(seconds / TICKS_PER_KEEPALIVE, self._tick)
 
     def cancel(self) -> None:
-        self._timer.cancel()
-
-    def _schedule(self) -> None:
-        self._timer = self._loop.call_later(self._seconds / TICKS_PER_KEEPALIVE, self._tick)
+        self._ticker.remove(self._seconds / TICKS_PER_KEEPALIVE, self._tick)
 
     def _tick(self) -> None:
         self._link.poll()  # an answer may have come while our loop was blocked
@@ -62,7 +59,5 @@ class KeepaliveTimer:
                 f"the peer has not answered within keepalive={self._seconds:g} seconds. "
                 "Its process is stopped, its loop is blocked, or its host or the link is down"
             )
-            return
-        if verdict is Verdict.ASK:
+        elif verdict is Verdict.ASK:
             self._protocol.send_ping()
-        self._schedule()

@@ -71,9 +71,7 @@ class MessagePipe:
         self._flush_seconds = min(settings.keepalive or FLUSH_SECONDS, FLUSH_SECONDS)
         self._keepalive = None
         if settings.keepalive is not None:
-            self._keepalive = KeepaliveTimer(
-                runtime.loop, link, protocol, ending, settings.keepalive
-            )
+            self._keepalive = KeepaliveTimer(link, protocol, ending, settings.keepalive)
         self._is_closing = False
         ending.start()
 

@@ -12,6 +12,7 @@ from .._engine import Lock, Reactor, WaitQueue
 from .._loops import Run, running_loop, wrap_loop
 from .handle import finish_destroying
 from .ownership import Ownership
+from .ticker import Ticker
 from .workers import Workers
 
 
@@ -20,6 +21,7 @@ class Runtime:
         self.loop = wrap_loop(identity)
         self.reactor = Reactor(self.loop)
         self.workers = Workers(self.reactor)
+        self.ticker = Ticker(self.loop)
         # Held strongly, oldest first: the collector must never free memory under a live QP.
         self.resources: dict[object, Ownership] = {}
         # What the loop's resources share: a context for each NIC, and an rdma_cm channel.
