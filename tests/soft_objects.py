@@ -7,6 +7,7 @@ from aiordma._drivers.soft.cq import SoftCq
 from aiordma._drivers.soft.memory import SoftMr
 from aiordma._drivers.soft.nic import SoftPd
 from aiordma._drivers.soft.qp import SoftQp
+from aiordma._drivers.soft.srq import SoftSrq
 
 
 def _tracked(kind):
@@ -28,7 +29,7 @@ def _tracked(kind):
     return live
 
 
-_KINDS = {"pd": SoftPd, "qp": SoftQp, "cq": SoftCq, "mr": SoftMr, "cm_id": SoftCmId}
+_KINDS = {"pd": SoftPd, "qp": SoftQp, "cq": SoftCq, "mr": SoftMr, "cm_id": SoftCmId, "srq": SoftSrq}
 _LIVE = {name: _tracked(kind) for name, kind in _KINDS.items()}
 
 

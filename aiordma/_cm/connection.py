@@ -12,13 +12,13 @@ from .._core import (
     QP,
     Device,
     QpControl,
+    QpPool,
     QPSettings,
     control_of,
     create_qp,
     domain_of,
     open_on,
     removal_error,
-    state_of,
 )
 from .._drivers import (
     MAX_REJECT_DATA,
@@ -168,7 +168,9 @@ class CmConnection:
             self.raise_if_ended()
             job.result()
 
-    async def make_qp(self, device: Device | None, settings: QPSettings) -> QP:
+    async def make_qp(
+        self, device: Device | None, settings: QPSettings, pool: QpPool | None = None
+    ) -> QP:
         """Create its QP, and a `Device` if none is given. On an error the caller must `abort`."""
         self.raise_if_ended()
         runtime, driver = self._dispatcher.runtime, self._dispatcher.driver
@@ -177,7 +179,8 @@ class CmConnection:
             device = self._own_device = await open_on(runtime, driver, nic, port)
             ownership_of(device).give_to_library()
             self.raise_if_ended()
-        qp = self.qp = await create_qp(device, domain_of(device), settings, port)
+        create = create_qp if pool is None or self._own_device is not None else pool.create_qp
+        qp = self.qp = await create(device, domain_of(device), settings, port)
         ownership_of(qp).give_to_library()
         if self._own_device is not None:
             ownership_of(qp).own(ownership_of(self._own_device))
@@ -274,14 +277,17 @@ def choose_device(
     device: Device | str | None, settings: QPSettings
 ) -> tuple[Device | None, Driver, str | None]:
     """Resolve `device=` to the `Device` to share or None, the driver, and the NIC or None."""
-    if device is None and settings.cq is not None:
-        device = settings.cq.device
+    queue = settings.srq or settings.cq
+    if device is None and queue is not None:
+        device = queue.device
     if not isinstance(device, Device):
-        if settings.cq is not None:
-            raise ValueError("with cq=, device= must be the CQ's own Device, or left out")
+        if queue is not None:
+            kind = "SRQ" if queue is settings.srq else "CQ"
+            raise ValueError(
+                f"with {kind.lower()}=, device= must be the {kind}'s own Device, or left out"
+            )
         return None, *select_driver(device)
     domain = domain_of(device)
     domain.check_usable()
-    if settings.cq is not None:
-        state_of(settings.cq).check_room(domain, settings.send_depth + settings.recv_depth)
+    settings.check_queues(domain)
     return device, domain.adapter.driver, device.name

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from weakref import WeakSet
 
 from .._arguments import Port, port_number, whole_number
-from .._core import QP, Device, QPSettings, explained, removal_error
+from .._core import QP, Device, QpPool, QPSettings, explained, removal_error
 from .._drivers import MAX_REQUEST_DATA, CmEvent, CmEventType, Endpoint, IPAddress, PathParams
 from .._errors import ConnectionLostError, RdmaError
 from .._runtime import Acceptor, Resource, current_runtime, ownership_of, retrying
@@ -45,7 +45,12 @@ class CmListener(Resource):
     """Makes a QP for each client that `screen` accepts, and gives it to `acceptor`."""
 
     def __init__(
-        self, device: Device | str | None, settings: QPSettings, backlog: int, screen: Screen
+        self,
+        device: Device | str | None,
+        settings: QPSettings,
+        backlog: int,
+        screen: Screen,
+        pool: QpPool | None,
     ) -> None:
         self._device, self._driver, self._nic = choose_device(device, settings)
         super().__init__(current_runtime())
@@ -54,6 +59,7 @@ class CmListener(Resource):
         self.screen = screen
         self.host, self.port = "", 0
         self._settings = settings
+        self._pool = pool
         self._address: IPAddress | None = None  # None for every address
         self._local_only = self._is_binding = False
         self._ids: list[Id] = []
@@ -188,7 +194,7 @@ class CmListener(Resource):
         is_answered = False
         try:
             with explained("accepting a connection"):
-                await connection.make_qp(self._device, self._settings)  # which posts its receives
+                await connection.make_qp(self._device, self._settings, self._pool)
                 connection.note_connected(await connection.call(accept), request.private_data)
             is_answered = True
         except (RdmaError, ValueError) as error:
@@ -237,12 +243,16 @@ async def bind(
     settings: QPSettings,
     backlog: int,
     screen: Screen,
+    pool: QpPool | None = None,
 ) -> CmListener:
-    """Start listening. The caller must close the listener, or make it part of a resource."""
+    """Start listening. The caller must close the listener, or make it part of a resource.
+
+    `pool` makes the QPs, if `device` is a `Device`.
+    """
     port = port_number(port, 0)
     backlog = whole_number("backlog", backlog, 1, 1 << 20)
     address, *_ = await resolve(current_runtime(), "" if host is None else host, RdmaError)
-    listener = CmListener(device, settings, backlog, screen)
+    listener = CmListener(device, settings, backlog, screen, pool)
     try:
         await listener.start(None if host in (None, "") else address, port)
     except BaseException:

@@ -11,14 +11,17 @@ from .options import QPOptions, QPSettings, TransportOptions
 from .pins import SMALLEST_PIECE, Pin, Pins
 from .qp import QP, Pool, QPStats, control_of, link_of
 from .qp_control import QpControl, aclose_links
+from .qp_pool import QpPool
 from .qp_setup import create_qp
 from .region import Region
+from .srq import SRQ, SrqState
 
 __all__ = [
     "CQ",
     "MTUS",
     "QP",
     "SMALLEST_PIECE",
+    "SRQ",
     "Adapter",
     "CQStats",
     "CqState",
@@ -33,7 +36,9 @@ __all__ = [
     "QPSettings",
     "QPStats",
     "QpControl",
+    "QpPool",
     "Region",
+    "SrqState",
     "TransportOptions",
     "aclose_links",
     "control_of",

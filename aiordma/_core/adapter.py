@@ -1,5 +1,6 @@
 """A NIC as one loop sees it: a context, one completion channel, and the asynchronous events."""
 
+from collections.abc import Callable
 from typing import Self
 
 from .._drivers import AsyncEvent, CompChannel, Context, Driver
@@ -45,6 +46,8 @@ class Adapter:
         self.completions = CompletionChannel(runtime.reactor, self.channel)
         self.cqs: dict[int, CompletionQueue] = {}  # by handle, as events name them
         self.links: dict[int, Link] = {}
+        self.srqs: dict[int, Ownership] = {}
+        self.last_wqe_handlers: dict[int, Callable[[], object]] = {}
         self.is_removed = False
         self._users: dict[object, Ownership | None] = {}  # each with what fails on a removal
         self._is_open = True
@@ -122,6 +125,11 @@ class Adapter:
                     Status.FATAL_ERR,
                 )
             )
+        elif kind == AsyncEvent.SRQ_ERR and (srq := self.srqs.get(handle)):
+            message = "the SRQ failed, and its QPs with it. Close them, and connect again."
+            srq.fail(CompletionError(message, Status.FATAL_ERR))
+        elif kind == AsyncEvent.QP_LAST_WQE_REACHED and handle in self.last_wqe_handlers:
+            self.last_wqe_handlers[handle]()
         elif kind in _QP_FAULTS and (link := self.links.get(handle)):
             status, cause = _QP_FAULTS[kind]
             message = f"the QP failed ({AsyncEvent(kind).name}): {cause}."

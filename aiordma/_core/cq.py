@@ -1,5 +1,6 @@
 """Completion queues."""
 
+import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,9 @@ from .domain import Domain
 from .qp_control import aclose_links
 
 if TYPE_CHECKING:
+    from .departure import Departure
     from .device import Device
+    from .srq import SrqState
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -34,18 +37,28 @@ class CqState(CompletionQueue):
         self.handle = handle
         self.size = self.unreserved = size
         self.reservations: dict[Link, int] = {}
+        self.shared: set[SrqState] = set()  # each has reserved its depth
+        self.departures: dict[Link, Departure] = {}  # of QPs that are leaving their SRQs
         self.is_closed = False
         domain.adapter.cqs[handle.target.handle] = self
 
-    def check_room(self, domain: Domain, entries: int) -> None:
-        """Raise unless `entries` are unreserved. One entry per queue slot prevents overruns."""
+    def check_room(self, domain: Domain, entries: int, srq: "SrqState | None" = None) -> None:
+        """Raise unless `entries` are unreserved. One entry per queue slot prevents overruns.
+
+        An SRQ's slots count once, however many QPs use it.
+        """
         if domain is not self.domain:
             raise ValueError("the CQ belongs to another Device. Pass its device as device=")
+        if srq is not None and srq not in self.shared:
+            entries += srq.depth
+        if entries > self.unreserved:
+            self._finish_departures()
         self.check_usable()
         if entries > self.unreserved:
             raise ValueError(
                 f"the QP needs {entries} entries, and the CQ has {self.unreserved} of "
-                f"{self.size} left. Make the CQ larger, or lower send_depth and recv_depth"
+                f"{self.size} left. Make the CQ larger, or lower send_depth and "
+                + ("recv_depth" if srq is None else "the SRQ's depth")
             )
 
     def check_usable(self) -> None:
@@ -59,13 +72,43 @@ class CqState(CompletionQueue):
         self.unreserved -= entries
 
     def release(self, link: Link) -> None:
-        if link in self.reservations:
+        if (departure := self.departures.get(link)) is not None:  # its sends are being flushed
+            departure.on_done = functools.partial(self.release, link)
+        elif link in self.reservations:
             self.drain()  # some NICs leave a destroyed QP's entries, which take up room
             self.unreserved += self.reservations.pop(link)
+
+    def reserve_srq(self, srq: "SrqState") -> None:
+        """Until the SRQ is closed."""
+        if srq not in self.shared:
+            self.shared.add(srq)
+            srq.cqs.add(self)
+            self.attach_srq(srq)
+            self.unreserved -= srq.depth
+
+    def release_srq(self, srq: "SrqState") -> None:
+        self.drain()
+        self.shared.remove(srq)
+        self.detach_srq(srq)
+        self.unreserved += srq.depth
+
+    def _finish_departures(self) -> None:
+        for departure in list(self.departures.values()):
+            departure.finish()
+
+    def fail(self, error: RdmaError) -> None:
+        """Receives that completed here are lost with it, so the SRQs that it serves fail too."""
+        super().fail(error)
+        for srq in list(self.shared):
+            if self.is_closed:
+                srq.cqs.discard(self)
+            else:
+                srq.on_failure(error)
 
     def destroy(self, error: RdmaError) -> None:
         if self.handle.is_doomed:
             return
+        self._finish_departures()
         self.fail(error)
         self.domain.adapter.cqs.pop(self.handle.target.handle, None)
         self.handle.destroy()
@@ -76,7 +119,8 @@ class CQ(Resource):
 
     Attributes:
         device: The device that it was made on.
-        size: Its entries. Each QP reserves `send_depth + recv_depth` of them.
+        size: Its entries. Each QP reserves `send_depth + recv_depth` of them. One on an SRQ
+            reserves `send_depth`, and the SRQ its `depth`, once.
     """
 
     def __init__(self, device: "Device", state: CqState) -> None:

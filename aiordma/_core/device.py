@@ -20,6 +20,7 @@ from .qp import QP
 from .qp_control import aclose_links
 from .qp_setup import create_qp
 from .region import Region, checked_access
+from .srq import SRQ, create_srq
 
 LOCAL_ONLY = Access(0)
 
@@ -101,6 +102,19 @@ class Device(Resource):
         """
         await self._begin()
         return await create_cq(self, self._domain, size)
+
+    @factory
+    async def create_srq(self, *, depth: int = 1024, recv_size: int | str = 4096) -> SRQ:
+        """Create a shared receive queue, for `srq=`. It pins `depth * recv_size` bytes.
+
+        Cancelling undoes it.
+
+        Raises:
+            UnsupportedError: The NIC has no shared receive queues.
+            RdmaError: The NIC or the host lacks the resources.
+        """
+        await self._begin()
+        return await create_srq(self, self._domain, depth, recv_size)
 
     @factory
     async def create_qp(self, **options: Unpack[QPOptions]) -> QP:

@@ -7,7 +7,9 @@ from typing import Any, Self, TypedDict
 
 from .._arguments import byte_count, duration, whole_number
 from .._drivers import RNR_DELAYS, Capabilities, PathParams
-from .cq import CQ
+from .cq import CQ, state_of
+from .domain import Domain
+from .srq import SRQ, srq_state_of
 
 MAX_DEPTH = 1 << 16
 
@@ -33,9 +35,11 @@ class QPOptions(TransportOptions, total=False):
 
     Attributes:
         send_depth: Requests in flight (128). Beyond that, callers wait in order.
-        recv_depth: Receives posted (32).
+        recv_depth: Receives posted (32). With `srq`, the most messages that may be unread (its
+            `depth`); one more fails the QP.
         recv_size: The largest message that `recv` takes (4096). None: you call `post_recv`.
-        cq: A CQ to share, on the same device. By default the QP has its own.
+        srq: An SRQ to take receives from, on the same device. It decides `recv_size`.
+        cq: A CQ to share, on the same device. By default the QP has its own, or one of its SRQ's.
         busy_poll: The longest to go on polling after a completion before sleeping (0.001 seconds).
             It shrinks by itself under sparse traffic. 0 is off.
         cancel_grace: Seconds that a cancellation or a close waits for the NIC (1).
@@ -50,6 +54,7 @@ class QPOptions(TransportOptions, total=False):
 
     recv_depth: int
     recv_size: int | str | None
+    srq: SRQ | None
 
 
 @dataclass(kw_only=True, slots=True)
@@ -59,6 +64,7 @@ class QPSettings:
     send_depth: int = 128
     recv_depth: int = 32
     recv_size: int | None = 4096
+    srq: SRQ | None = None
     cq: CQ | None = None
     busy_poll: float = 0.001
     cancel_grace: float = 1.0
@@ -76,6 +82,8 @@ class QPSettings:
         for name in options:
             if name not in known:
                 raise TypeError(f"unknown option {name!r}; a QP's are {', '.join(known)}")
+        if isinstance(srq := options.get("srq"), SRQ):
+            options = {"recv_depth": srq.depth, "recv_size": srq.recv_size, **options}
         return cls(**options)
 
     def __post_init__(self) -> None:
@@ -97,6 +105,26 @@ class QPSettings:
         self.rnr_delay = duration("rnr_delay", self.rnr_delay, 0.49)
         if not isinstance(self.cq, CQ | None):
             raise TypeError(f"cq must be a CQ, not {type(self.cq).__name__}")
+        if not isinstance(self.srq, SRQ | None):
+            raise TypeError(f"srq must be an SRQ, not {type(self.srq).__name__}")
+        if self.srq is not None and self.recv_size != self.srq.recv_size:
+            raise ValueError(
+                f"recv_size is {self.recv_size}, and the SRQ's is {self.srq.recv_size}. "
+                "Leave it out here, and give it to create_srq"
+            )
+
+    @property
+    def own_receives(self) -> int:
+        """The depth of the QP's own receive queue."""
+        return self.recv_depth if self.srq is None else 0
+
+    def check_queues(self, domain: Domain) -> None:
+        """Raise unless a QP on `domain` can use the SRQ and the CQ."""
+        srq = None if self.srq is None else srq_state_of(self.srq)
+        if srq is not None:
+            srq.check_usable(domain)
+        if self.cq is not None:
+            state_of(self.cq).check_room(domain, self.send_depth + self.own_receives, srq)
 
     def path_params(self, capabilities: Capabilities, mtu: int) -> PathParams:
         return PathParams(

@@ -29,7 +29,7 @@ class QPStats:
     Attributes:
         doorbells: Calls to `ibv_post_send`; each may carry many operations.
         slot_waits: Operations that had to wait for room in the send queue.
-        pinned_bytes: The receive ring and the staging area for copied sends.
+        pinned_bytes: The staging area for copied sends, and the receive ring unless it is an SRQ's.
     """
 
     sends: int
@@ -49,10 +49,12 @@ class QPStats:
 class Pool:
     """A QP's own memory: the staging area for copied sends, then the receive ring."""
 
-    def __init__(self, domain: Domain, settings: QPSettings) -> None:
+    def __init__(
+        self, domain: Domain, settings: QPSettings, staging_size: int | None = None
+    ) -> None:
         # A quarter of it is the largest buffer that is copied rather than pinned.
-        self.staging_size = min(max(settings.send_depth * 512, 16 << 10), 64 << 10)
-        nbytes = self.staging_size + settings.recv_depth * (settings.recv_size or 0)
+        self.staging_size = staging_size or min(max(settings.send_depth * 512, 16 << 10), 64 << 10)
+        nbytes = self.staging_size + settings.own_receives * (settings.recv_size or 0)
         self.view = memoryview(whole_pages(-(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE))
         self.pin = domain.pins.for_pool(self.view)
 
@@ -67,6 +69,7 @@ class QP(QueuePair, Resource):
         device: Where to register memory for this QP.
         cq: The CQ of its sends, and unless it was adopted with two, of its receives.
         recv_cq: The CQ of its receives.
+        srq: The SRQ that it takes receives from; None if it has its own.
         qp_num: Its number.
         peer: The peer's `(host, port)`; None if connected by hand.
         local: Our `(host, port)`; None if connected by hand.
@@ -89,6 +92,7 @@ class QP(QueuePair, Resource):
         self.device = device
         self.cq = send_cq
         self.recv_cq = recv_cq
+        self.srq = settings.srq
         self.qp_num = driver_qp.qp_num
         self.peer: Endpoint | None = None
         self.local: Endpoint | None = None
@@ -100,8 +104,9 @@ class QP(QueuePair, Resource):
         self._settings = settings
         self._port_number = control.port.number
         self._is_connecting = False
-        for needed in device, send_cq, recv_cq:
-            self._ownership.depend_on(ownership_of(needed))
+        for needed in device, send_cq, recv_cq, self.srq:
+            if needed is not None:
+                self._ownership.depend_on(ownership_of(needed))
         QueuePair.__init__(
             self,
             control.link,
@@ -119,6 +124,7 @@ class QP(QueuePair, Resource):
             lkey=pool.pin.lkeys[0],
             staging_size=pool.staging_size,
             recv_size=settings.recv_size,
+            srq_member=None if control.departure is None else control.departure.member,
             busy_poll=settings.busy_poll,
             cancel_grace=settings.cancel_grace,
         )

@@ -7,7 +7,8 @@ from typing import Protocol
 from .._drivers import DriverQp, PortInfo
 from .._engine import Link
 from .._errors import ClosedError
-from .._runtime import Handle, Job
+from .._runtime import Handle, Job, Lane
+from .departure import Departure
 from .domain import Domain
 from .pins import Pin
 
@@ -31,6 +32,7 @@ class QpControl:
 
     Attributes:
         cm: Its rdma_cm connection; None if it is connected by hand.
+        departure: How it will leave its SRQ; None if it has none.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class QpControl:
         self.handle = handle
         self.port = port
         self.cm: CmSide | None = None
+        self.departure: Departure | None = None
         self._pool = pool
         domain.links[link] = None
         domain.adapter.links[handle.target.handle] = link
@@ -66,6 +69,8 @@ class QpControl:
         job = Job(self.domain.runtime.reactor, self.handle.target.to_error)
         job.start(self.domain.adapter.lane)
         job.then(lambda: self.link.on_error_state(job.error is None))
+        if self.departure is not None:
+            self.departure.begin(job)
 
     def start_closing(self) -> None:
         self.link.start_closing(fence=self.needs_fence)
@@ -86,8 +91,12 @@ class QpControl:
         self.handle.keep = memory
         if self.cm is not None:
             self.cm.on_qp_destroyed()
+        if self.departure is not None and self.departure.is_yet_to_begin:
+            self.move_to_error()
         self.handle.destroy()
         self._pool.handle.destroy()
+        if self.departure is not None and self.domain.adapter.lane is Lane.INLINE:
+            self.departure.finish()
         self.handle.job.then(self._on_destroyed)
 
     def finish_destroying(self) -> None:
@@ -96,6 +105,8 @@ class QpControl:
 
     def _on_destroyed(self) -> None:
         del self.domain.links[self.link]
+        if self.departure is not None:
+            self.departure.on_qp_destroyed()
         self.link.on_destroyed()
 
 

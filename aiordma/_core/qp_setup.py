@@ -1,42 +1,59 @@
 """Creating a QP, with its CQ and its own buffers."""
 
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._drivers import Capacity, DriverCq, DriverQp, PortInfo
 from .._engine import Link
 from .._runtime import Handle, ownership_of
 from .cq import create_cq, state_of
+from .departure import Departure
 from .diagnosis import explained
 from .domain import Domain
 from .options import QPSettings
 from .qp import QP, Pool
 from .qp_control import QpControl
+from .srq import cq_with_room, srq_state_of
 
 if TYPE_CHECKING:
     from .device import Device
 
 
-async def create_qp(device: "Device", domain: Domain, settings: QPSettings, port: int) -> QP:
+async def create_qp(
+    device: "Device",
+    domain: Domain,
+    settings: QPSettings,
+    port: int,
+    staging_size: int | None = None,
+) -> QP:
     domain.check_usable()
     deepest = domain.capabilities.queue_depth
-    if max(settings.send_depth, settings.recv_depth) > deepest:
+    if max(settings.send_depth, settings.own_receives) > deepest:
         raise ValueError(f"{device.name} allows queue depths up to {deepest}")
-    entries = settings.send_depth + settings.recv_depth
+    settings.check_queues(domain)
+    entries = settings.send_depth + settings.own_receives
+    srq = None if settings.srq is None else srq_state_of(settings.srq)
     with ExitStack() as undo:
         cq = settings.cq
-        if cq is None:
+        if cq is None and settings.srq is not None:
+            cq = await cq_with_room(settings.srq, entries)
+        elif cq is None:
             cq = await create_cq(device, domain, entries)
             ownership_of(cq).give_to_library()
             undo.callback(cq.abort)
         state, link = state_of(cq), Link()
-        state.check_room(domain, entries)
+        if srq is not None:
+            srq.check_usable(domain)
+        state.check_room(domain, entries, srq)
+        if srq is not None:
+            state.reserve_srq(srq)
         state.reserve(link, entries)
         undo.callback(state.release, link)
 
-        pool = Pool(domain, settings)
+        pool = Pool(domain, settings, staging_size)
         undo.callback(pool.pin.handle.destroy)
-        parents = domain.pd, state.handle, pool.pin.handle
+        parents: list[Handle[Any]] = [domain.pd, state.handle, pool.pin.handle]
+        parents += [srq.handle] if srq else []
         handle = Handle[DriverQp](domain.runtime.workers, domain.adapter.lane, "a QP", *parents)
         undo.callback(handle.destroy)
         port_info: list[PortInfo] = []
@@ -50,11 +67,15 @@ async def create_qp(device: "Device", domain: Domain, settings: QPSettings, port
         with explained("creating a QP", domain.context):
             await handle.create(make)
         domain.check_usable()
+        if srq is not None:
+            srq.check_usable(domain)
         state.check_usable()
         undo.pop_all()
     control = QpControl(domain, link, handle, pool.pin, port_info[-1])
+    if srq is not None:
+        control.departure = Departure(srq, state, link, handle)
     qp = QP(device, control, settings, pool, send_cq=cq, recv_cq=cq)
-    if settings.cq is None:
+    if settings.cq is None and srq is None:
         ownership_of(qp).own(ownership_of(cq))
     return qp
 
@@ -63,12 +84,13 @@ def _create_driver_qp(domain: Domain, cq: DriverCq, settings: QPSettings, port: 
     """No query tells how much inline data a NIC takes, so ask for less until it agrees."""
     sges = min(domain.capabilities.sges, 4)
     user_posts_receives = settings.recv_size is None
+    srq = None if settings.srq is None else srq_state_of(settings.srq).handle.target
 
     def create(sges: int, inline: int) -> DriverQp:
-        recv_sges = sges if user_posts_receives else 1
-        capacity = Capacity(settings.send_depth, settings.recv_depth, sges, recv_sges, inline)
+        recv_sges = sges if user_posts_receives else int(srq is None)
+        capacity = Capacity(settings.send_depth, settings.own_receives, sges, recv_sges, inline)
         pd = domain.pd.target
-        return pd.create_qp(cq, cq, capacity, port, domain.pkey_index, user_posts_receives)
+        return pd.create_qp(cq, cq, capacity, port, domain.pkey_index, user_posts_receives, srq)
 
     for inline in (128, 64, 32, 0):
         with suppress(OSError):

@@ -5,7 +5,7 @@ import logging
 import os
 
 from .._errors import RdmaError
-from .hot_path import DriverCq, DriverQp, view_of
+from .hot_path import DriverCq, DriverQp, DriverSrq, view_of
 from .interface import (
     MAX_ACCEPT_DATA,
     MAX_REJECT_DATA,
@@ -58,6 +58,7 @@ __all__ = [
     "Driver",
     "DriverCq",
     "DriverQp",
+    "DriverSrq",
     "Endpoint",
     "Gid",
     "GidType",

@@ -42,7 +42,7 @@ struct ibv_device_attr {
     uint64_t identity_[12]; uint32_t vendor_id; uint32_t part_[3];
     int max_qp_wr; int flags_; int max_sge, max_sge_rd; int cqs_; int max_cqe; int mrs_pds_[2];
     int max_qp_rd_atom; int reads_[2]; int max_qp_init_rd_atom; int ee_; int atomic_cap;
-    int counts_[8]; int max_ah; int fmrs_[2]; int max_srq; int srq_[2];
+    int counts_[8]; int max_ah; int fmrs_[2]; int max_srq, max_srq_wr; int srq_sges_;
     uint8_t pkeys_delay_[3]; uint8_t phys_port_cnt;
 };
 
@@ -73,13 +73,16 @@ struct ibv_wc {
 
 struct ibv_cq;
 struct ibv_qp;
+struct ibv_srq;
 
 /* Posting, polling and arming are not symbols: each provider fills in this table. */
 struct ibv_context_ops {
     void *before_poll_[11];
     int (*poll_cq)(struct ibv_cq *, int, struct ibv_wc *);
     int (*req_notify_cq)(struct ibv_cq *, int);
-    void *before_post_[12];
+    void *before_srq_[7];
+    int (*post_srq_recv)(struct ibv_srq *, struct ibv_recv_wr *, struct ibv_recv_wr **);
+    void *before_post_[4];
     int (*post_send)(struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_wr **);
     int (*post_recv)(struct ibv_qp *, struct ibv_recv_wr *, struct ibv_recv_wr **);
     void *after_post_[5];
@@ -105,16 +108,25 @@ struct ibv_cq {
     uint32_t comp_events_completed; uint32_t async_acks_;
 };
 
+struct ibv_srq {
+    struct ibv_context *context; void *user_; struct ibv_pd *pd; uint32_t handle_;
+    pthread_mutex_t lock_; pthread_cond_t acked_; uint32_t acks_;
+};
+
+struct ibv_srq_attr { uint32_t max_wr, max_sge, srq_limit; };
+
+struct ibv_srq_init_attr { void *user_; struct ibv_srq_attr attr; };
+
 struct ibv_qp {
     struct ibv_context *context; void *user_; struct ibv_pd *pd; struct ibv_cq *send_cq, *recv_cq;
-    void *srq; uint32_t handle_; uint32_t qp_num; int state_; int qp_type;
+    struct ibv_srq *srq; uint32_t handle_; uint32_t qp_num; int state_; int qp_type;
     pthread_mutex_t lock_; pthread_cond_t acked_; uint32_t acks_;
 };
 
 struct ibv_qp_cap { uint32_t max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data; };
 
 struct ibv_qp_init_attr {
-    void *user_; struct ibv_cq *send_cq, *recv_cq; void *srq_; struct ibv_qp_cap cap;
+    void *user_; struct ibv_cq *send_cq, *recv_cq; struct ibv_srq *srq; struct ibv_qp_cap cap;
     int qp_type; int signal_all_;
 };
 
@@ -150,7 +162,7 @@ struct rdma_cm_id {
 
 struct rdma_conn_param {
     const void *private_data; uint8_t private_data_len, responder_resources, initiator_depth;
-    uint8_t flow_; uint8_t retry_count, rnr_retry_count; uint8_t srq_; uint32_t qp_num;
+    uint8_t flow_; uint8_t retry_count, rnr_retry_count; uint8_t srq; uint32_t qp_num;
 };
 
 struct rdma_cm_event {

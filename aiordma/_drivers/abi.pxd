@@ -86,6 +86,7 @@ cdef extern from "abi.h" nogil:
         int atomic_cap
         int max_ah
         int max_srq
+        int max_srq_wr
         uint8_t phys_port_cnt
 
     struct ibv_port_attr:
@@ -145,6 +146,7 @@ cdef extern from "abi.h" nogil:
     struct ibv_context_ops:
         int (*poll_cq)(ibv_cq*, int, ibv_wc*) noexcept
         int (*req_notify_cq)(ibv_cq*, int) noexcept
+        int (*post_srq_recv)(ibv_srq*, ibv_recv_wr*, ibv_recv_wr**) noexcept
         int (*post_send)(ibv_qp*, ibv_send_wr*, ibv_send_wr**) noexcept
         int (*post_recv)(ibv_qp*, ibv_recv_wr*, ibv_recv_wr**) noexcept
 
@@ -176,12 +178,23 @@ cdef extern from "abi.h" nogil:
         int cqe
         uint32_t comp_events_completed
 
+    struct ibv_srq:
+        ibv_context* context
+
+    struct ibv_srq_attr:
+        uint32_t max_wr
+        uint32_t max_sge
+        uint32_t srq_limit
+
+    struct ibv_srq_init_attr:
+        ibv_srq_attr attr
+
     struct ibv_qp:
         ibv_context* context
         ibv_pd* pd
         ibv_cq* send_cq
         ibv_cq* recv_cq
-        void* srq
+        ibv_srq* srq
         uint32_t qp_num
         int qp_type
 
@@ -195,6 +208,7 @@ cdef extern from "abi.h" nogil:
     struct ibv_qp_init_attr:
         ibv_cq* send_cq
         ibv_cq* recv_cq
+        ibv_srq* srq
         ibv_qp_cap cap
         int qp_type
 
@@ -258,6 +272,7 @@ cdef extern from "abi.h" nogil:
         uint8_t initiator_depth
         uint8_t retry_count
         uint8_t rnr_retry_count
+        uint8_t srq
         uint32_t qp_num
 
     union any_param:

@@ -25,3 +25,9 @@ cdef class DriverQp:
 
     cdef int c_post_send(self, ibv_send_wr* chain) except? -1
     cdef int c_post_recv(self, ibv_recv_wr* chain) except? -1
+
+
+cdef class DriverSrq:
+    cdef public size_t handle
+
+    cdef int c_post_recv(self, ibv_recv_wr* chain) except? -1

@@ -22,6 +22,16 @@ cdef list scatter_list(ibv_sge* entries, int count):
     return [(entries[i].addr, entries[i].length, entries[i].lkey) for i in range(count)]
 
 
+cdef int post_receives(queue, ibv_recv_wr* chain) except? -1:
+    try:
+        while chain != NULL:
+            queue.post_recv(chain.wr_id, scatter_list(chain.sg_list, chain.num_sge))
+            chain = chain.next
+    except OSError as error:
+        return error.errno
+    return 0
+
+
 cdef class DriverCq:
     cdef int c_poll(self, int count, ibv_wc* entries) except? -1:
         cdef ibv_wc* entry = entries
@@ -70,10 +80,9 @@ cdef class DriverQp:
         return 0
 
     cdef int c_post_recv(self, ibv_recv_wr* chain) except? -1:
-        try:
-            while chain != NULL:
-                self.post_recv(chain.wr_id, scatter_list(chain.sg_list, chain.num_sge))
-                chain = chain.next
-        except OSError as error:
-            return error.errno
-        return 0
+        return post_receives(self, chain)
+
+
+cdef class DriverSrq:
+    cdef int c_post_recv(self, ibv_recv_wr* chain) except? -1:
+        return post_receives(self, chain)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from .._loops import Cancellable, Loop
-from .hot_path import DriverCq, DriverQp
+from .hot_path import DriverCq, DriverQp, DriverSrq
 
 IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -89,7 +89,7 @@ class Capabilities:
         reads_need_remote_write: Whether the memory that a read fills needs `REMOTE_WRITE`. A region
             without it is then registered again for each read.
         datagrams: Whether the NIC has unreliable datagram QPs.
-        shared_receive_queues: Whether the NIC has those.
+        shared_receive_queues: Whether it has `create_srq`.
         dmabuf: Whether the NIC can register a dma-buf.
         ports: How many ports it has.
         queue_depth: The largest `send_depth` and `recv_depth`.
@@ -125,6 +125,22 @@ class Capabilities:
         object.__setattr__(self, "rnr_retries", not is_iwarp)
         object.__setattr__(self, "connects_by_hand", not is_iwarp)
         object.__setattr__(self, "reads_need_remote_write", is_iwarp)
+
+
+class SrqTraits(NamedTuple):
+    """How a NIC's shared receive queues behave.
+
+    Attributes:
+        max_depth: The most receives that one holds.
+        reports_last_wqe: A QP in the error state raises `QP_LAST_WQE_REACHED` once the receives
+            that it took have completed. Otherwise they have when `to_error` returns.
+        drops_partial_receives: A QP that ends in the middle of a message never completes that
+            receive. Such a NIC takes an SRQ's receives strictly in the order of posting.
+    """
+
+    max_depth: int
+    reports_last_wqe: bool = True
+    drops_partial_receives: bool = False
 
 
 class Capacity(NamedTuple):
@@ -168,13 +184,15 @@ class Route:
 
 
 class AsyncEvent(enum.IntEnum):
-    """The asynchronous events that break something."""
+    """The asynchronous events that aiordma acts on."""
 
     CQ_ERR = 0
     QP_FATAL = 1
     QP_REQ_ERR = 2
     QP_ACCESS_ERR = 3
     DEVICE_FATAL = 8
+    SRQ_ERR = 14
+    QP_LAST_WQE_REACHED = 16
 
 
 class CmEventType(enum.IntEnum):
@@ -244,11 +262,16 @@ class Pd(Protocol):
         port: int,
         pkey_index: int = 0,
         dma_only: bool = False,
+        srq: Any = None,
     ) -> DriverQp:
         """A reliable-connected QP in the INIT state.
 
         With `dma_only`, the CPU never copies into a receive's buffer, which may be a GPU's.
+        With `srq`, it has no receive queue of its own.
         """
+
+    def create_srq(self, depth: int) -> DriverSrq:
+        """A shared receive queue, whose receives have one entry each."""
 
     def destroy(self) -> None: ...
 
@@ -265,6 +288,7 @@ class CompChannel(Protocol):
 class Context(Protocol):
     name: str
     capabilities: Capabilities
+    srq_traits: SrqTraits
     async_fd: int  # -1 when the events are someone else's to read
 
     def query_port(self, port: int) -> PortInfo: ...
@@ -285,7 +309,7 @@ class Context(Protocol):
         """None if there is none, or this process may exceed it."""
 
     def get_async_event(self) -> tuple[int, int] | None:
-        """Fetch and acknowledge one event: its type, and the `handle` of its CQ or QP."""
+        """Fetch and acknowledge one event: its type, and the `handle` of its CQ, QP or SRQ."""
 
     def alloc_pd(self) -> Pd: ...
 

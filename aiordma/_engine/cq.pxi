@@ -71,6 +71,9 @@ cdef class CompletionQueue:
     cdef DriverCq driver_cq  # None once closed or failed
     cdef dict qps
     cdef QueuePair recent_qp
+    cdef dict srqs, members  # by token; and their QPs' places, by QP number
+    cdef SharedRecvQueue recent_srq
+    cdef int room
     cdef bint is_armed, turn_is_pending, is_dispatching
     # Busy polling, in nanoseconds: after a completion, it is polled for a while before it is armed.
     cdef int64_t window         # the limit: the largest `busy_poll` of any QP that has used it
@@ -84,7 +87,8 @@ cdef class CompletionQueue:
         self.reactor = channel.reactor
         self.channel = channel
         self.driver_cq = driver_cq
-        self.qps = {}
+        self.qps, self.srqs, self.members = {}, {}, {}
+        self.room = driver_cq.size
         driver_cq.owner = self
         channel.cqs.add(self)
         self.need_turn()
@@ -175,7 +179,8 @@ cdef class CompletionQueue:
         cdef uint32_t token = (entry.wr_id >> TOKEN_SHIFT) & TOKEN_MASK
         cdef QueuePair qp = self.recent_qp
         if entry.wr_id >> TAG_SHIFT != WR_TAG:
-            self.on_foreign((<char*>entry)[:sizeof(abi.ibv_wc)])
+            if not (entry.wr_id >> TAG_SHIFT == SRQ_TAG and self.dispatch_shared(token, entry)):
+                self.on_foreign((<char*>entry)[:sizeof(abi.ibv_wc)])
             return
         if qp is None or qp.token != token:
             qp = self.recent_qp = self.qps.get(token)
@@ -183,6 +188,15 @@ cdef class CompletionQueue:
                 return
         if entry.status == abi.IBV_WC_SUCCESS or not qp.defers_flush(entry):
             qp.complete(entry)
+
+    cdef bint dispatch_shared(self, uint32_t token, abi.ibv_wc* entry) except -1:
+        cdef SharedRecvQueue srq = self.recent_srq
+        if srq is None or srq.token != token:
+            srq = self.recent_srq = self.srqs.get(token)
+            if srq is None:
+                return False
+        srq.complete(self.members.get(entry.qp_num), entry)
+        return True
 
     def on_foreign(self, entry):
         """Take the `ibv_wc` of another library's work. Overridden for CQs adopted from pyverbs."""
@@ -198,6 +212,13 @@ cdef class CompletionQueue:
     cdef detach(self, QueuePair qp):
         self.qps.pop(qp.token, None)
         self.recent_qp = None
+
+    def attach_srq(self, SharedRecvQueue srq not None):
+        self.srqs[srq.token] = srq
+
+    def detach_srq(self, SharedRecvQueue srq not None):
+        del self.srqs[srq.token]
+        self.recent_srq = None
 
     cdef fail_in(self, str verb, int code):
         self.fail(ConnectionLostError(
@@ -220,6 +241,11 @@ cdef class CompletionQueue:
         self.events_fetched += 1
 
     def drain(self):
-        """Poll until it is empty, without arming. Safe to call outside a turn."""
-        while self.poll_once():
-            pass
+        """Poll all that is there now, without arming. False if it cannot, during a dispatch.
+
+        It stops after one CQ's worth, as a peer can refill an SRQ's entries as fast as they go.
+        """
+        cdef int left = self.room, count
+        while left > 0 and (count := self.poll_once()):
+            left -= count
+        return not self.is_dispatching

@@ -12,10 +12,11 @@ from libc.string cimport memcpy
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from .._drivers cimport abi
-from .._drivers.hot_path cimport DriverCq, DriverQp, htonl, ntohl
+from .._drivers.hot_path cimport DriverCq, DriverQp, DriverSrq, htonl, ntohl
 
 import array
 import asyncio
+import collections
 import copy
 import functools
 import itertools
@@ -45,6 +46,7 @@ include "plans.pxi"
 include "cq.pxi"
 include "send_queue.pxi"
 include "recv_queue.pxi"
+include "srq.pxi"
 include "qp.pxi"
 include "reads.pxi"
 include "link.pxi"

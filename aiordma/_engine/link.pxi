@@ -52,8 +52,12 @@ cdef class Link:
 
         Calls `on_wide(size)` once every posted receive has that size.
         """
-        if self.qp.receives.slot_size < BLOCK_SIZE:
+        if self.qp.receives.slot_size < BLOCK_SIZE and self.qp.receives.member is None:
             self.qp.receives.on_wide = on_wide
+
+    @property
+    def recv_size(self):
+        return self.qp.receives.slot_size
 
     @property
     def widest_frame(self):

@@ -37,7 +37,7 @@ cdef class QueuePair:
         self, Link link not None, control, DriverQp driver_qp not None, domain, *,
         CompletionQueue send_cq not None, CompletionQueue recv_cq not None, capacity, capabilities,
         max_message, memoryview pool not None, uint32_t lkey, staging_size, recv_size,
-        double busy_poll, double cancel_grace,
+        double busy_poll, double cancel_grace, SrqMember srq_member,
     ):
         """`pool` is registered with `lkey`, and holds the staging area and then the ring."""
         global last_token
@@ -60,7 +60,7 @@ cdef class QueuePair:
             staging_size, lkey,
         )
         self.receives = RecvQueue(
-            self, recv_cq, capacity, address_of(pool) + staging_size, recv_size, lkey
+            self, recv_cq, capacity, address_of(pool) + staging_size, recv_size, lkey, srq_member
         )
         send_cq.attach(self)
         recv_cq.attach(self)

@@ -1,4 +1,5 @@
 # The receive queue: a ring of our own buffers, or the user's. Both complete in posting order.
+# On an SRQ it only counts the messages that its `SrqMember` holds.
 
 cdef struct Arrival:
     uint32_t nbytes
@@ -20,19 +21,24 @@ cdef class RecvQueue:
     cdef uint32_t ring_lkey
     cdef WaitQueue receivers
     cdef uint64_t nbytes
+    cdef SrqMember member  # on an SRQ, which counts as one posted receive; else None
 
     # Widening: from `first_wide` on, each receive goes to a block in place of the ring's slot.
     cdef list blocks
     cdef uint64_t first_wide
     cdef object on_wide  # not None while widening
 
-    def __init__(self, QueuePair qp, CompletionQueue cq, capacity, ring, slot_size, lkey):
+    def __init__(self, QueuePair qp, CompletionQueue cq, capacity, ring, slot_size, lkey, member):
         self.qp, self.cq = qp, cq
         self.depth = capacity.recv_depth
         self.sges = min(capacity.recv_sges, MAX_SGES)
         self.receivers = WaitQueue(qp.reactor, cq)
         self.ring, self.ring_lkey = ring, lkey
-        if slot_size is None:
+        if member is not None:
+            self.member, self.slot_size, self.posted = member, slot_size, 1
+            self.member.qp = qp
+            self.arrivals = <Arrival*>allocate(1, sizeof(Arrival))
+        elif slot_size is None:
             self.works = [None] * <Py_ssize_t>self.depth
         else:
             self.arrivals = <Arrival*>allocate(self.depth, sizeof(Arrival))
@@ -62,6 +68,8 @@ cdef class RecvQueue:
 
     cdef refill(self):
         cdef abi.ibv_sge sge
+        if self.member is not None:
+            return
         while self.posted - self.taken < self.depth and self.qp.error is None:
             sge = self.slot_at(self.posted)
             self.post(&sge, 1 if sge.length else 0)
@@ -109,9 +117,9 @@ cdef class RecvQueue:
         cdef uint64_t slot = self.completed % self.depth
         cdef Work work
         self.completed += 1
-        self.arrived += 1
-        self.nbytes += entry.byte_len
         if self.works is not None:
+            self.arrived += 1
+            self.nbytes += entry.byte_len
             work = <Work>self.works[slot]
             work.nbytes, work.imm, work.has_imm = arrival.nbytes, arrival.imm, arrival.has_imm
             work.is_write = arrival.is_write
@@ -119,12 +127,22 @@ cdef class RecvQueue:
             self.retire(slot)
             return
         self.arrivals[slot] = arrival
+        self.note_arrival(entry.byte_len)
+
+    cdef inline note_arrival(self, uint64_t nbytes):
+        self.arrived += 1
+        self.nbytes += nbytes
         if self.qp.is_closing:
             self.discard()
         elif self.qp.on_message is not None:
             self.qp.need_delivery()
         else:
             self.receivers.wake_one()
+
+    cdef end_shared(self):
+        """Nothing more will come from the SRQ."""
+        self.completed = self.posted
+        self.qp.note_progress()
 
     cdef retire(self, uint64_t slot):
         cdef Work work = <Work>self.works[slot]
@@ -141,6 +159,8 @@ cdef class RecvQueue:
 
     cdef discard(self):
         """Drop what has arrived and repost the slots, so that the peer's last sends can finish."""
+        if self.member is not None:
+            self.member.unread.clear()
         if self.works is None:
             self.taken = self.arrived
             self.refill()
@@ -158,15 +178,22 @@ cdef class RecvQueue:
             raise ValueError("this QP has recv_size=None: use post_recv(), or give a recv_size")
         if self.qp.is_closing:
             raise self.qp.refusal()
+        if self.member is not None and self.member.must_hurry():
+            return None
         return self.receivers.pace() if self.is_readable() else self.receivers.wait()
 
     cdef Arrival* peek(self) except NULL:
         if self.qp.is_closing or self.taken == self.arrived:
             # Tasks that were waiting when it failed get that cause, even if it is closed now.
             raise self.qp.failure() if self.qp.failed_before_closing else self.qp.refusal()
+        if self.member is not None:
+            return self.member.peek(self.arrivals)
         return &self.arrivals[self.taken % self.depth]
 
     cdef bytes take(self, Arrival* arrival):
+        if self.member is not None:
+            self.taken += 1
+            return (<Message>self.member.unread.popleft()).data
         cdef abi.ibv_sge slot = self.slot_at(self.taken)
         cdef bytes data = PyBytes_FromStringAndSize(
             <char*>slot.addr, 0 if arrival.is_write else min(arrival.nbytes, slot.length)

@@ -3,6 +3,7 @@
 cdef enum:
     MAX_SGES = 4
     MAX_CHAIN = 64
+    FIRST_CHAIN = 4  # a quiet QP never needs room for more
     # When many tasks post in one turn, the NIC starts on this many while the others still run.
     EARLY_CHAIN = 24
 
@@ -34,7 +35,7 @@ cdef class SendQueue:
 
     # Requests built since the last doorbell.
     cdef Request* chain
-    cdef int chain_length, chain_room
+    cdef int chain_length, chain_room, longest_chain
     cdef bint doorbell_is_due
 
     # Small unregistered buffers are copied to a ring, which empties in the order that it fills.
@@ -60,7 +61,8 @@ cdef class SendQueue:
         self.works = [None] * <Py_ssize_t>(self.mask + 1)
         self.staging_ends = <uint64_t*>allocate(self.mask + 1, sizeof(uint64_t))
         # Half the queue at most, so that the NIC works on one chain while we refill the other.
-        self.chain_room = max(1, min(<int>self.depth // 2, <int>MAX_CHAIN))
+        self.longest_chain = max(1, min(<int>self.depth // 2, <int>MAX_CHAIN))
+        self.chain_room = min(self.longest_chain, <int>FIRST_CHAIN)
         self.chain = <Request*>allocate(self.chain_room, sizeof(Request))
         self.staging, self.staging_size, self.staging_lkey = staging, staging_size, lkey
         self.copy_limit = min(self.staging_size // MAX_SGES, self.max_message)
@@ -114,7 +116,7 @@ cdef class SendQueue:
         """Make as many of its requests as there is room for. True if that was all."""
         cdef bint has_built = False
         while work.next_piece < work.count:
-            if self.chain_length == self.chain_room:
+            if self.chain_length == self.chain_room and not self.grow_chain():
                 self.ring()
                 if self.qp.error is not None:
                     return False
@@ -125,6 +127,20 @@ cdef class SendQueue:
         if has_built and self.chain_length:
             self.chain[self.chain_length - 1].wr.send_flags |= abi.IBV_SEND_SIGNALED
         return work.next_piece == work.count
+
+    cdef bint grow_chain(self) noexcept:
+        """Make room for the longest chain. False if there is that already, or no memory."""
+        if self.chain_room == self.longest_chain:
+            return False
+        cdef Request* chain = <Request*>PyMem_Calloc(self.longest_chain, sizeof(Request))
+        if chain == NULL:
+            return False
+        for i in range(self.chain_length):
+            chain[i] = self.chain[i]
+            chain[i].wr.next, chain[i].wr.sg_list = &chain[i + 1].wr, chain[i].sges
+        PyMem_Free(self.chain)
+        self.chain, self.chain_room = chain, self.longest_chain
+        return True
 
     cdef inline finish_posting(self, Work work):
         self.operations[work.opcode] += 1
@@ -158,6 +174,12 @@ cdef class SendQueue:
             and self.can_stage(aligned(size))
         )
 
+    cdef inline bint has_block(self) except -1:
+        """A staging area that is too small for a window of narrow frames makes the pool grow."""
+        if self.staging_size < BLOCK_SIZE:
+            return self.qp.blocks.has_or_asks_for(1)
+        return self.qp.blocks.has(1)
+
     cdef char* make_room(self, Work work, uint64_t size) except? NULL:
         """Give a send that is about to be submitted `size` registered bytes, or return NULL."""
         cdef Piece* piece
@@ -167,7 +189,7 @@ cdef class SendQueue:
         if self.can_stage_now(1, size):
             piece = work.add_piece(self.stage(aligned(size)), size)
             piece.lkey = self.staging_lkey
-        elif self.max_inline < size <= BLOCK_SIZE and self.qp.blocks.has(1):
+        elif self.max_inline < size <= BLOCK_SIZE and self.has_block():
             work.held = block = self.qp.blocks.take()
             work.is_zero_copy = True
             piece = work.add_piece(block.place.addr, size)

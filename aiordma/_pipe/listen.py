@@ -6,7 +6,7 @@ from collections.abc import Callable
 from .._arguments import Port, duration
 from .._cm import BACKLOG_IS_FULL, Answer, CmListener, refusal
 from .._cm import bind as bind_for_qps
-from .._core import Device, QPSettings, link_of
+from .._core import Device, QpPool, QPSettings, link_of
 from .._drivers import Endpoint
 from .._engine import Link
 from .._runtime import Acceptor, Resource, current_runtime, ownership_of
@@ -94,9 +94,9 @@ async def bind(
     """Start listening. The caller must close the listener. Cancelling leaves nothing."""
     listener = PipeListener(settings, duration("handshake_timeout", handshake_timeout))
     try:
-        qp_settings = QPSettings.of(settings.qp)
+        qp_settings, pool = QPSettings.of(settings.qp), QpPool()
         listener.start(
-            await bind_for_qps(host, port, device, qp_settings, backlog, listener.screen)
+            await bind_for_qps(host, port, device, qp_settings, backlog, listener.screen, pool)
         )
     except BaseException:
         listener.abort()

@@ -29,7 +29,7 @@ class PendingConnection:
         self._on_change = on_change
         self._handshake = Handshake(
             link.push,
-            settings.limits,
+            settings.limits._replace(slot_bytes=link.recv_size),  # an SRQ's may be wide
             settings.secret,
             is_client=is_client,
             least_size=settings.least_size,

@@ -68,7 +68,7 @@ async def listen(
     Args:
         host: As for `aiordma.listen`.
         port: 0 or None picks a free one; see `Listener.port`.
-        device: As for `aiordma.listen`.
+        device: As for `aiordma.listen`. With a `Device`, many connections share their buffers.
         backlog: Connections in their handshake, or not yet accepted. Further clients are rejected.
         handshake_timeout: Seconds that a client has for its handshake.
         **options: See `ConnectionOptions`.

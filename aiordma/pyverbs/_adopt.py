@@ -26,8 +26,8 @@ async def adopt(thing: Any, /, **options: Any) -> Any:
 
     Args:
         thing: The pyverbs object.
-        options: For a QP, the `QPOptions` except `cq`. `recv_size` defaults to None, and the depths
-            to what the QP and its CQs have room for. For a CQ, `busy_poll`.
+        options: For a QP, the `QPOptions` except `cq` and `srq`. `recv_size` defaults to None, and
+            the depths to what the QP and its CQs have room for. For a CQ, `busy_poll`.
 
     Raises:
         TypeError: It is none of these, or an option does not apply to it.

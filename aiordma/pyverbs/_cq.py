@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from .._arguments import whole_number
-from .._core import CQ, CqState, Domain
+from .._core import CQ, CqState, Domain, SrqState
 from .._drivers import DriverCq, verbs
 from .._engine import Link
 from .._errors import RdmaError
@@ -61,13 +61,13 @@ class BorrowedCqState(CqState):
         qps = sum(1 for other in neighbours(self._loan.lender) if kind_of(other, "QP"))
         return min(max(self.size // max(qps, 1), 2), self.unreserved)
 
-    def check_room(self, domain: Domain, entries: int) -> None:
+    def check_room(self, domain: Domain, entries: int, srq: SrqState | None = None) -> None:
         """A CQ belongs to a context, so it serves the QPs of all the PDs there."""
         is_same_context = (
             isinstance(domain, BorrowedDomain)
             and domain.context_loan.pointer == self.domain.context_loan.pointer
         )
-        super().check_room(self.domain if is_same_context else domain, entries)
+        super().check_room(self.domain if is_same_context else domain, entries, srq)
 
     def release(self, link: Link) -> None:
         super().release(link)

@@ -9,6 +9,7 @@ import threading
 from ..hot_path import view_of
 from ..interface import Access
 from .events import os_error
+from .frames import MAX_PAYLOAD
 
 Sges = list[tuple[int, int, int]]  # addr, length, lkey
 LOCAL_WRITE = int(Access.LOCAL_WRITE)
@@ -112,3 +113,7 @@ class KeyTable:
             view[:] = data[: len(view)]
             data = data[len(view) :]
         return views is not None
+
+    def spoil(self, sges: Sges) -> None:
+        """Overwrite a buffer that the NIC is to fill, as it may from the moment it is posted."""
+        self.scatter(sges, 0, b"\xa5" * min(sum(sge[1] for sge in sges), MAX_PAYLOAD))

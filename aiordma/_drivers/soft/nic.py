@@ -4,14 +4,15 @@ import errno
 import itertools
 
 from ..._loops import Loop
-from ..interface import Capacity, Gid, GidType, IPAddress, PortInfo
+from ..interface import Capacity, Gid, GidType, IPAddress, PortInfo, SrqTraits
 from .cq import SoftChannel, SoftCq
 from .events import EventQueue, os_error
 from .manual import ManualConnections, infiniband_gid, roce_gid
 from .memory import KeyTable, LockedMemory, SoftMr
-from .profiles import Profile
+from .profiles import MAX_QUEUE_DEPTH, Profile
 from .qp import SoftQp
 from .quirks import Behaviour
+from .srq import SoftSrq
 
 _IWARP_GID = Gid(index=0, raw=b"\x02\0\0\0\0\x01".ljust(16, b"\0"), type=GidType.IB)  # a MAC
 _numbers = itertools.count()
@@ -22,6 +23,7 @@ class SoftContext:
         self.profile = profile
         self.name = profile.name
         self.capabilities = profile.capabilities
+        self.srq_traits = SrqTraits(MAX_QUEUE_DEPTH)
         self.max_message = profile.max_message
         self.locked = LockedMemory()
         self.qps: dict[int, SoftQp] = {}
@@ -98,6 +100,7 @@ class SoftPd:
         port: int,
         pkey_index: int = 0,
         dma_only: bool = False,
+        srq: SoftSrq | None = None,
     ) -> SoftQp:
         capabilities = self._nic.capabilities
         if (
@@ -106,7 +109,14 @@ class SoftPd:
             or capacity.inline > self._nic.profile.inline
         ):
             raise os_error(errno.EINVAL, "ibv_create_qp")
-        return SoftQp(self._nic, self._keys, send_cq, recv_cq, capacity)
+        return SoftQp(self._nic, self._keys, send_cq, recv_cq, capacity, srq)
+
+    def create_srq(self, depth: int) -> SoftSrq:
+        if not self._nic.profile.has_srqs:
+            raise os_error(errno.EOPNOTSUPP, "ibv_create_srq")
+        if depth > self._nic.srq_traits.max_depth:
+            raise os_error(errno.EINVAL, "ibv_create_srq")
+        return SoftSrq(self._nic, self._keys, depth)
 
     def destroy(self) -> None:
         if self._keys.local:

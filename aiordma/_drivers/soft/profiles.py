@@ -22,6 +22,7 @@ class Profile:
     max_message: int
     immediates: Literal["all", "write"]
     atomics: bool
+    has_srqs: bool = True
     quirks: frozenset[Quirk] = frozenset()
     must_poll_between_arms: bool = False
 
@@ -37,7 +38,7 @@ class Profile:
             write_immediates=True,
             atomics=self.atomics,
             datagrams=False,
-            shared_receive_queues=False,
+            shared_receive_queues=self.has_srqs,
             dmabuf=False,
             ports=1,
             queue_depth=MAX_QUEUE_DEPTH,
@@ -59,10 +60,11 @@ _TABLE = [
     Profile("soft:mlx5-roce",   "roce",       96,    30,  30,  _GIB,         "all",   True),
     Profile("soft:bnxt",        "roce",       96,    6,   6,   _GIB,         "all",   True,
             quirks=frozenset([Quirk.DEFERRED_ARM])),
-    Profile("soft:irdma-iwarp", "iwarp",      101,   13,  13,  2 * _GIB - 1, "write", False),
+    Profile("soft:irdma-iwarp", "iwarp",      101,   13,  13,  2 * _GIB - 1, "write", False,
+            has_srqs=False),
     Profile("soft:cxgb4",       "iwarp",      280,   4,   1,   4 * _GIB - 1, "write", False),
     Profile("soft:mana",        "roce",       0,     4,   4,   _GIB,         "all",   False,
-            must_poll_between_arms=True),
+            has_srqs=False, must_poll_between_arms=True),
 ]
 # fmt: on
 PROFILES = {profile.name: profile for profile in _TABLE}

@@ -11,11 +11,12 @@ from ..interface import AsyncEvent, Capacity, PathParams, Route
 from . import frames
 from .cq import Entry, Slots, SoftCq
 from .events import os_error
-from .frames import MAX_PAYLOAD, Frame, ProtocolViolation
+from .frames import Frame, ProtocolViolation
 from .memory import KeyTable, Sges
 from .quirks import Quirk
 from .requester import Request, Requester
 from .responder import Responder
+from .srq import SoftSrq
 from .tcp import TcpStream
 
 if TYPE_CHECKING:
@@ -43,12 +44,14 @@ class SoftQp(DriverQp):
         send_cq: SoftCq,
         recv_cq: SoftCq,
         capacity: Capacity,
+        srq: SoftSrq | None = None,
     ) -> None:
         queue_bytes = 64 * (capacity.send_depth + capacity.recv_depth)
         self._charged = nic.locked.charge(0, queue_bytes, "ibv_create_qp")
         self.handle = self.qp_num = nic.new_number()
         self.capacity = capacity
         self.keys = keys
+        self.srq = srq
         self.profile = nic.profile
         self.behaviour = nic.behaviour
         self.requester = Requester(self)
@@ -62,6 +65,9 @@ class SoftQp(DriverQp):
         self._nic = nic
         self._send_cq, self._recv_cq = send_cq, recv_cq
         self._send_slots, self._recv_slots = Slots(capacity.send_depth), Slots(capacity.recv_depth)
+        if srq is not None:
+            srq.users += 1
+            self._recv_slots = srq.slots
         self._withheld: deque[tuple[SoftCq, Entry]] = deque()
         self._is_quiet = False
         nic.qps[self.qp_num] = self
@@ -139,7 +145,7 @@ class SoftQp(DriverQp):
             self.requester.post(request)
 
     def post_recv(self, wr_id: int, sges: Sges) -> None:
-        if len(sges) > self.capacity.recv_sges:
+        if self.srq is not None or len(sges) > self.capacity.recv_sges:
             raise os_error(errno.EINVAL, "ibv_post_recv")
         self._recv_slots.take("ibv_post_recv")
         self._take_over(sges)
@@ -149,7 +155,7 @@ class SoftQp(DriverQp):
 
     def _take_over(self, sges: Sges) -> None:
         if Quirk.INSTANT_REUSE in self.behaviour.quirks:
-            self.keys.scatter(sges, 0, b"\xa5" * min(sum(sge[1] for sge in sges), MAX_PAYLOAD))
+            self.keys.spoil(sges)
 
     def complete_send(self, request: Request, status: int, freed: int) -> None:
         opcode, nbytes = request.completion_opcode, request.nbytes
@@ -196,6 +202,8 @@ class SoftQp(DriverQp):
             self._nic.events.put((event, self.handle))
         self.responder.flush()
         self.requester.flush()
+        if self.srq is not None:
+            self._nic.events.put((AsyncEvent.QP_LAST_WQE_REACHED, self.handle))
         self.on_break()
 
     def to_error(self) -> None:
@@ -206,7 +214,6 @@ class SoftQp(DriverQp):
 
     def destroy(self) -> None:
         self.to_error()
-        self._withheld.clear()
         for link in self.links:
             link.close()
         self._nic.manual.forget(self)
@@ -214,8 +221,17 @@ class SoftQp(DriverQp):
         self._nic.locked.refund(self._charged)
         for cq in {self._send_cq, self._recv_cq}:
             cq.qps.discard(self)
-            # As on mlx5, its unpolled completions go with it.
+            # As on mlx5, its unpolled completions go with it, and free their slots unseen.
+            for completion, slots, freed in cq.entries:
+                slots.free += freed * (completion[5] == self.qp_num)
             cq.entries = deque(entry for entry in cq.entries if entry[0][5] != self.qp_num)
             cq.has_advanced = True  # a NIC that leaves them has them polled, and skipped
             if cq.is_armed and Quirk.EVENT_AT_DESTROY in self.behaviour.quirks:
                 cq.fire()
+        if self.srq is not None:
+            self.srq.users -= 1
+            # These were only delayed. A NIC writes them before it reports the last WQE.
+            for cq, entry in self._withheld:
+                if entry[1] is self.srq.slots:
+                    cq.add(entry)
+        self._withheld.clear()

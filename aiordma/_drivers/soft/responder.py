@@ -64,7 +64,7 @@ class Responder:
         if end > first.total:
             raise ProtocolViolation("more data than it had announced")
         takes_a_receive = first.kind == frames.SEND or first.has_imm
-        if takes_a_receive and not self.receives:
+        if takes_a_receive and not self._has_receive():
             self._report_no_receive()
             return
         if not (self._receive if first.kind == frames.SEND else self._write)(first, frame):
@@ -80,6 +80,12 @@ class Responder:
             imm = first.imm if first.has_imm else None
             wr_id, _ = self.receives.popleft()
             self._qp.complete_receive(wr_id, Status.SUCCESS, first.kind == frames.WRITE, end, imm)
+
+    def _has_receive(self) -> bool:
+        """A message takes a shared receive as it begins, and keeps it until it is complete."""
+        if not self.receives and (srq := self._qp.srq) is not None and srq.receives:
+            self.receives.append(srq.receives.popleft())
+        return bool(self.receives)
 
     def _report_no_receive(self) -> None:
         if self._qp.profile.is_iwarp:

@@ -12,7 +12,7 @@ from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen
 from posix.stdlib cimport putenv
 
 from .. cimport abi
-from ..hot_path cimport DriverCq, DriverQp
+from ..hot_path cimport DriverCq, DriverQp, DriverSrq
 
 import os
 import threading
@@ -21,7 +21,7 @@ from ipaddress import ip_address
 
 from ..._errors import RdmaError
 from ..forks import close_in_children, forget
-from ..interface import Capabilities, Capacity, CmEvent, Endpoint, Gid, GidType, PortInfo
+from ..interface import Capabilities, Capacity, CmEvent, Endpoint, Gid, GidType, PortInfo, SrqTraits
 from .host import Interface, addresses_of, locked_memory_limit, without_neighbours
 from .removal import nic_of_node, note_librdmacms_context, release_librdmacms_context
 from .sockaddr import pack_sockaddr, unpack_sockaddr

@@ -100,6 +100,10 @@ cdef class BorrowedPd(Pd):
         lent(recv_cq.guard)
         return Pd.create_qp(self, send_cq, recv_cq, *arguments)
 
+    def create_srq(self, depth):
+        lent(self.guard)
+        return Pd.create_srq(self, depth)
+
     def destroy(self):
         pass
 

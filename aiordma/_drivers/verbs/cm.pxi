@@ -84,6 +84,7 @@ cdef abi.rdma_conn_param connection_param(Qp qp, transport, bytes private_data) 
     param.responder_resources = transport.reads_in
     param.retry_count = transport.retries
     param.rnr_retry_count = transport.rnr_retries
+    param.srq = qp.has_srq
     param.qp_num = qp.qp_num
     return param
 

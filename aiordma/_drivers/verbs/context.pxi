@@ -14,6 +14,7 @@ cdef dict dmabuf_by_nic = {}
 # to each retry. So a context starts with an unused CQ, of 1 MiB, that lies across it.
 cdef uint32_t SIW_VENDOR = 0x626D74
 cdef int SIW_FILLER_ENTRIES = 1 << 15
+cdef uint32_t RXE_VENDOR = 0xFFFFFF
 
 
 cdef check_fds():
@@ -72,7 +73,7 @@ cdef class Context:
     cdef bint is_siw
     cdef abi.ibv_cq* filler
     cdef readonly str name
-    cdef readonly object capabilities
+    cdef readonly object capabilities, srq_traits
     cdef readonly int async_fd
 
     cdef describe(self):
@@ -102,6 +103,11 @@ cdef class Context:
             read_sges=min(attr.max_sge, attr.max_sge_rd or attr.max_sge),
             reads_out=attr.max_qp_init_rd_atom,
             reads_in=attr.max_qp_rd_atom,
+        )
+        self.srq_traits = SrqTraits(
+            max_depth=attr.max_srq_wr,
+            reports_last_wqe=not self.is_siw,
+            drops_partial_receives=attr.vendor_id == RXE_VENDOR,
         )
 
     cdef bint has_dmabuf(self) except -1:

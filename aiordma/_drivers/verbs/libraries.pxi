@@ -33,6 +33,8 @@ cdef struct Libibverbs:
     int (*destroy_cq)(abi.ibv_cq*) noexcept nogil
     int (*get_cq_event)(abi.ibv_comp_channel*, abi.ibv_cq**, void**) noexcept nogil
     void (*ack_cq_events)(abi.ibv_cq*, unsigned) noexcept nogil
+    abi.ibv_srq* (*create_srq)(abi.ibv_pd*, abi.ibv_srq_init_attr*) noexcept nogil
+    int (*destroy_srq)(abi.ibv_srq*) noexcept nogil
     abi.ibv_qp* (*create_qp)(abi.ibv_pd*, abi.ibv_qp_init_attr*) noexcept nogil
     int (*modify_qp)(abi.ibv_qp*, abi.ibv_qp_attr*, int) noexcept nogil
     int (*query_qp)(abi.ibv_qp*, abi.ibv_qp_attr*, int, abi.ibv_qp_init_attr*) noexcept nogil
@@ -112,6 +114,8 @@ cdef load_libibverbs():
     bind(library, &ibv.destroy_cq, "ibv_destroy_cq", "IBVERBS_1.1")
     bind(library, &ibv.get_cq_event, "ibv_get_cq_event", "IBVERBS_1.1")
     bind(library, &ibv.ack_cq_events, "ibv_ack_cq_events", "IBVERBS_1.1")
+    bind(library, &ibv.create_srq, "ibv_create_srq", "IBVERBS_1.1")
+    bind(library, &ibv.destroy_srq, "ibv_destroy_srq", "IBVERBS_1.1")
     bind(library, &ibv.create_qp, "ibv_create_qp", "IBVERBS_1.1")
     bind(library, &ibv.modify_qp, "ibv_modify_qp", "IBVERBS_1.1")
     bind(library, &ibv.query_qp, "ibv_query_qp", "IBVERBS_1.1")

@@ -1,4 +1,4 @@
-# Protection domains, memory regions, and creating QPs.
+# Protection domains, memory regions, and creating QPs and SRQs.
 
 # mlx5 puts a small message in the CQE, from which polling copies it with the CPU. That crashes if
 # the receive's buffer is a GPU's. It reads this variable in each ibv_create_qp. The environment
@@ -39,7 +39,7 @@ cdef class Pd:
 
     def create_qp(
         self, Cq send_cq not None, Cq recv_cq not None, capacity, uint8_t port,
-        uint16_t pkey_index=0, bint dma_only=False,
+        uint16_t pkey_index=0, bint dma_only=False, Srq srq=None,
     ):
         cdef abi.ibv_qp_init_attr init
         cdef abi.ibv_qp_attr attr
@@ -47,6 +47,7 @@ cdef class Pd:
         memset(&init, 0, sizeof(init))
         init.send_cq = send_cq.cq
         init.recv_cq = recv_cq.cq
+        init.srq = NULL if srq is None else srq.srq
         init.qp_type = abi.IBV_QPT_RC
         init.cap = abi.ibv_qp_cap(
             capacity.send_depth, capacity.recv_depth, capacity.send_sges, capacity.recv_sges,
@@ -69,6 +70,16 @@ cdef class Pd:
             qp.destroy()
             raise
         return qp
+
+    def create_srq(self, uint32_t depth):
+        cdef abi.ibv_srq_init_attr init
+        cdef Srq srq = Srq.__new__(Srq)
+        memset(&init, 0, sizeof(init))
+        init.attr = abi.ibv_srq_attr(depth, 1, 0)
+        with nogil:
+            srq.srq = ibv.create_srq(self.pd, &init)
+        srq.handle = <size_t>created(srq.srq, "ibv_create_srq")
+        return srq
 
     def destroy(self):
         cdef abi.ibv_pd* pd = self.pd

@@ -1,4 +1,4 @@
-# Completion channels, CQs and QPs.
+# Completion channels, CQs, SRQs and QPs.
 
 cdef class CompChannel:
     cdef abi.ibv_comp_channel* channel
@@ -90,6 +90,22 @@ cdef class Cq(DriverCq):
             check(result, "ibv_destroy_cq")
 
 
+cdef class Srq(DriverSrq):
+    cdef abi.ibv_srq* srq
+
+    cdef int c_post_recv(self, abi.ibv_recv_wr* chain) except? -1:
+        cdef abi.ibv_recv_wr* bad
+        return abs(self.srq.context.ops.post_srq_recv(self.srq, chain, &bad))
+
+    def destroy(self):
+        cdef abi.ibv_srq* srq = self.srq
+        self.srq = NULL
+        if srq != NULL:
+            with nogil:
+                result = ibv.destroy_srq(srq)
+            check(result, "ibv_destroy_srq")
+
+
 cdef set_transport(abi.ibv_qp_attr* attr, transport):
     attr.path_mtu = transport.mtu.bit_length() - 8
     attr.timeout = transport.ack_timeout
@@ -103,6 +119,7 @@ cdef set_transport(abi.ibv_qp_attr* attr, transport):
 cdef class Qp(DriverQp):
     cdef abi.ibv_qp* qp
     cdef void** guard
+    cdef bint has_srq
     cdef object lock  # so that no thread destroys it while another changes it
 
     def __cinit__(self):
@@ -112,6 +129,7 @@ cdef class Qp(DriverQp):
         self.qp = qp
         self.handle = <size_t>qp
         self.qp_num = qp.qp_num
+        self.has_srq = qp.srq != NULL
         self.capacity = Capacity(
             cap.max_send_wr, cap.max_recv_wr, cap.max_send_sge, cap.max_recv_sge,
             cap.max_inline_data,

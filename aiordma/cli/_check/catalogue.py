@@ -28,6 +28,7 @@ CHECKS = (
     Check("abort", endings.abort),
     Check("wake-ups", rules.wake_ups),
     Check("shared-cq", rules.shared_cq),
+    Check("shared-receives", rules.shared_receives, unless("shared_receive_queues")),
     Check("slot-reuse", rules.slot_reuse),
     Check("teardown", rules.teardown),
     Check("messages", layers.messages),

@@ -19,7 +19,7 @@ Role = Literal["client", "server"]
 ROLES: tuple[Role, Role] = ("client", "server")
 _DIRECTIONS = {"client": "client to server", "server": "server to client"}
 # Capabilities that no check tries.
-_UNTRIED = ("datagrams", "shared_receive_queues", "dmabuf")
+_UNTRIED = ("datagrams", "dmabuf")
 
 
 class Status(enum.Enum):

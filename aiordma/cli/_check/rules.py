@@ -33,6 +33,28 @@ async def shared_cq(trial: Trial) -> None:
     _require_acked(cq)
 
 
+async def shared_receives(trial: Trial) -> None:
+    """Two QPs on one SRQ. One is closed under traffic, and the other then needs every receive."""
+    depth = 16
+    device = trial.keep(await aiordma.open_device(trial.nic.name))
+    srq = await device.create_srq(depth=depth, recv_size=256)
+    qps = [await trial.connect(device=device, srq=srq, rnr_retries=0) for _ in range(2)]
+    await trial.together([_echoes(trial, qp, rounds=10, burst=depth // 2) for qp in qps])
+    trial.doing = "closing a QP under traffic"
+    await trial.meet()
+    with suppress(aiordma.RdmaError):
+        for _ in range(depth // 2 if trial.acts else 0):
+            qps[0].post_send(b"unread")
+    await qps[0].aclose()
+    await trial.meet()
+    trial.doing = f"{depth} messages at once, after a QP has left the SRQ"
+    messages = [pattern(200, number) for number in range(depth)]
+    for send in [qps[1].post_send(message) for message in messages if trial.acts]:
+        await send
+    for message in () if trial.acts else messages:
+        verify(f"one of {trial.doing}", await qps[1].recv(), message)
+
+
 async def _echoes(trial: Trial, qp: QP, *, rounds: int, burst: int) -> None:
     for number in range(rounds):
         trial.doing = f"round {number} of {rounds}, after {qp.cq.stats().arms} arms"
