@@ -53,6 +53,12 @@ def test_scale(tmp_path):
     assert figures["fds", "5"] == 1  # a soft connection is a socket
 
 
+@pytest.mark.rdma_core
+def test_scale_on_the_model(tmp_path):
+    figures = measured(tmp_path, "scale.py", "--model", "--connections", "2", "70", "--only", "70")
+    assert 8 < figures["pinned-each", "70"] < 96  # an own ring would be 192
+
+
 @pytest.mark.verbs
 def test_roce(tmp_path):
     assert (
