@@ -30,6 +30,7 @@ from .engine import (
     flattened,
     plain_view,
     qp_of,
+    uninitialized_bytes,
 )
 from .engine import _unpickle_remote_region as unpickle_remote_region
 
@@ -63,5 +64,6 @@ __all__ = [
     "flattened",
     "plain_view",
     "qp_of",
+    "uninitialized_bytes",
     "unpickle_remote_region",
 ]

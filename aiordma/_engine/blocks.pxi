@@ -152,3 +152,8 @@ cdef class Gather:
 
 cdef inline bint is_flat(memoryview view) except -1:
     return is_contiguous(view) and len(view) == PyMemoryView_GET_BUFFER(view).len
+
+
+def uninitialized_bytes(Py_ssize_t nbytes):
+    """For a message that will overwrite every byte before anyone sees it."""
+    return PyBytes_FromStringAndSize(NULL, nbytes)

@@ -118,6 +118,8 @@ class Pages:
 
 BLOCK_BYTES: int
 
+def uninitialized_bytes(nbytes: int) -> bytes: ...
+
 @final
 class BlockPool:
     free: int

@@ -288,7 +288,8 @@ class Protocol:
                     self._note_taken(data)
                     self.consumer(data)
             else:
-                self._receive_other(kind, memoryview(frame)[HEADER_BYTES:])
+                view = memoryview(frame) if isinstance(frame, bytes) else frame
+                self._receive_other(kind, view[HEADER_BYTES:])
         except Violation as violation:
             self.end()
             self._on_end(violation)

@@ -5,7 +5,15 @@ from collections import deque
 from io import BytesIO
 
 from .._core import SMALLEST_PIECE
-from .._engine import Link, Read, RegionSlice, RemoteRegion, WaitQueue, cancel_reads
+from .._engine import (
+    Link,
+    Read,
+    RegionSlice,
+    RemoteRegion,
+    WaitQueue,
+    cancel_reads,
+    uninitialized_bytes,
+)
 from .._errors import RdmaError
 from .ending import Ending
 from .protocol import LongMessage, Protocol
@@ -16,9 +24,9 @@ READS_AHEAD = 2  # the NIC works on one while the next is pinned, and the previo
 
 
 def new_store(nbytes: int) -> BytesIO:
-    """A zeroed buffer, mapped lazily. With no view left on it, `getvalue` does not copy."""
+    """A buffer to be filled whole. With no view left on it, `getvalue` does not copy."""
     try:
-        return BytesIO(bytes(nbytes))
+        return BytesIO(uninitialized_bytes(nbytes))
     except (MemoryError, OverflowError):
         raise RdmaError(
             f"cannot allocate {nbytes} bytes for a message. Free some memory, or lower max_size."
