@@ -37,6 +37,7 @@ from ._errors import (
     PeerClosedError,
     QueueFullError,
     RdmaError,
+    Reason,
     Status,
     UnsupportedError,
 )
@@ -69,6 +70,7 @@ __all__ = [
     "QPStats",
     "QueueFullError",
     "RdmaError",
+    "Reason",
     "Region",
     "RegionSlice",
     "RemoteRegion",
@@ -89,7 +91,7 @@ if TYPE_CHECKING:
 else:
     # Pickles and tracebacks name the public path, which will not move.
     _ERRORS = [name for name in __all__ if name.endswith("Error")]
-    for _name in ("Capabilities", "Endpoint", "QPAddress", "Status", *_ERRORS):
+    for _name in ("Capabilities", "Endpoint", "QPAddress", "Reason", "Status", *_ERRORS):
         globals()[_name].__module__ = __name__
 
     def __getattr__(name: str) -> ModuleType:

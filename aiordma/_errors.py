@@ -36,8 +36,40 @@ class Status(enum.IntEnum):
         return cls.GENERAL_ERR  # a newer provider's status must not break the drain
 
 
+class Reason(enum.StrEnum):
+    """Why an RPC client could not connect, or a call found its server gone: `RdmaError.reason`.
+
+    Attributes:
+        NO_LISTENER: The host answered, but nothing listens on the port.
+        UNREACHABLE: There is no route to the host, or no answer in time.
+        INCOMPATIBLE: What listens is no RPC server, or speaks another version.
+        WRONG_SECRET: The secrets differ, or only one end has one.
+        SERVER_FULL: It is at its `max_connections` or `backlog`, or out of resources.
+        SERVER_STOPPING: It is stopping, or has stopped, in good order.
+        EVICTED: It dropped this client on purpose, with `Connection.evict`.
+        PEER_LOST: The connection ended without a word: a crash, an abort, the link or the device.
+    """
+
+    NO_LISTENER = enum.auto()
+    UNREACHABLE = enum.auto()
+    INCOMPATIBLE = enum.auto()
+    WRONG_SECRET = enum.auto()
+    SERVER_FULL = enum.auto()
+    SERVER_STOPPING = enum.auto()
+    EVICTED = enum.auto()
+    PEER_LOST = enum.auto()
+
+
 class RdmaError(Exception):
-    """The base of every error here, except `ValueError` and `TypeError` for a wrong argument."""
+    """The base of every error here, except `ValueError` and `TypeError` for a wrong argument.
+
+    Attributes:
+        reason: From RPC, a `Reason` if one applies; else None.
+        safe_to_retry: From an RPC call, true only if its handler did not run, and never will.
+    """
+
+    reason: Reason | None = None
+    safe_to_retry: bool = False
 
 
 class ClosedError(RdmaError):
@@ -50,6 +82,8 @@ class PeerClosedError(RdmaError, ConnectionError):
 
 class ConnectionLostError(RdmaError, ConnectionError):
     """The connection ended without a close: the peer, the link or the device is gone."""
+
+    reason = Reason.PEER_LOST
 
 
 class ConnectError(RdmaError, ConnectionError):

@@ -15,14 +15,16 @@ cdef class OpenCall:
     cdef public object id, changes, items, arrivals, error
     cdef public tuple result
     cdef public int window, input_window
-    cdef public bint is_over, is_being_sent, has_input
+    cdef public bint is_over, is_being_sent, has_input, may_have_run
 
     cpdef finish(self, error)
 
 
 @cython.final
 cdef class Caller:
-    cdef public object _after_end, line, _streams, error, reactor, _stream_line
+    cdef public object line, _streams, error, reactor, _stream_line
+    cdef public object on_goodbye, after_end, refusal, goodbye
+    cdef public Py_ssize_t places
     cdef public Framer framer
     cdef public dict calls, _names
     cdef public MessagePipe pipe
@@ -32,7 +34,10 @@ cdef class Caller:
 
     cpdef bint try_send(self, frame) except -1
     cpdef new_id(self)
-    cpdef OpenCall new_call(self, call_id)
+
+    @cython.locals(call=OpenCall)
+    cpdef OpenCall new_call(self, call_id, bint is_sent)
+
     cpdef request(self, int kind, call_id, method, args, kwargs)
     cpdef plain_request(self, call_id, method, args, kwargs)
     cpdef _free_place(self, OpenCall call)

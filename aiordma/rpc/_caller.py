@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._engine import WaitQueue
-from .._errors import ClosedError, RdmaError
+from .._errors import ClosedError, ConnectionLostError, PeerClosedError, RdmaError, Reason
 from .._pipe import Feature, Violation
 from .._pipe.pipe import MessagePipe
 from ._codec import UNTYPED, Malformed, Packer, Unpacker, unpacker_for
 from ._context import current
-from ._errors import DEADLINE_EXCEEDED
+from ._errors import CANCELLED, DEADLINE_EXCEEDED, IS_STOPPING, NEVER_RAN, UNAVAILABLE, RemoteError
 from ._framer import Framer
 from ._frames import (
     CALL,
@@ -20,12 +20,16 @@ from ._frames import (
     COUNT,
     END,
     ERROR,
+    EVICTED,
+    GOODBYE,
     HEADER,
     ITEM,
     KEYWORDS,
     MAX_CALLS,
+    MAX_GOODBYE_BYTES,
     MORE,
     RESULT,
+    STOPPING,
     STREAM_WINDOW,
     WELCOME,
     Attachments,
@@ -44,6 +48,13 @@ _CODED_ERROR = Unpacker(CodedError)
 _get_current = current.get
 
 
+def with_verdict(error: Exception, may_have_run: bool) -> Exception:
+    """Set `safe_to_retry` on the error of a call, and return it."""
+    if isinstance(error, RdmaError | TimeoutError):
+        error.safe_to_retry = not may_have_run  # type: ignore[union-attr]
+    return error
+
+
 class OpenCall:
     """A call or a stream, from its request until the server's last frame for it."""
 
@@ -59,6 +70,15 @@ class OpenCall:
         self.error: Exception | None = None
         self.is_over = False  # for its caller; a cancelled call may still be open on the server
         self.is_being_sent = False
+        self.may_have_run = False  # from when it is wholly sent, unless the server says otherwise
+
+    def on_sent(self) -> None:
+        self.may_have_run = True
+
+    def failure(self) -> Exception:
+        """Its error, as a copy that may be raised."""
+        assert self.error is not None
+        return with_verdict(copy.copy(self.error), self.may_have_run)
 
     def finish(self, error: Exception | None) -> None:
         self.is_over, self.error = True, error
@@ -72,10 +92,20 @@ class Caller:
 
     The server allows `max_calls` open calls. Each holds one of these *places* from its request
     until the server's last frame for it, and further calls wait in `line`.
+
+    Attributes:
+        places: How many there are; 0 before the server's welcome, and once there is a `refusal`.
+        refusal: Why it takes no more calls. Open ones go on until there is an `error`.
+        on_goodbye: Called when the server says that it is stopping, or evicts the client.
+        after_end: Called once the connection has ended, and its calls have failed.
     """
 
-    def __init__(self, pipe: MessagePipe, after_end: Callable[[], object]) -> None:
-        self._after_end = after_end
+    def __init__(self, pipe: MessagePipe) -> None:
+        self.on_goodbye: Callable[[], object] = _nothing
+        self.after_end: Callable[[], object] = _nothing
+        self.places = 0
+        self.refusal: RdmaError | None = None
+        self.goodbye: RdmaError | None = None
         self.pipe = pipe
         self.reactor = pipe.runtime.reactor
         self.has_services = Feature.RPC_SERVICES in pipe.features
@@ -92,7 +122,7 @@ class Caller:
 
     def try_send(self, frame: Frame) -> bool:
         """Send a request now, if there is a place for it and it need not wait."""
-        has_place = len(self.calls) < self.framer.max_calls and not self.line
+        has_place = len(self.calls) < self.places and not self.line
         return has_place and not self._always_yields and self.pipe.try_send(frame)
 
     def new_id(self) -> int:
@@ -100,8 +130,12 @@ class Caller:
         self._last_id += 1
         return self._last_id
 
-    def new_call(self, call_id: int) -> OpenCall:
-        return OpenCall(call_id, self.pipe.wait_queue())
+    def new_call(self, call_id: int, is_sent: bool) -> OpenCall:
+        call = OpenCall(call_id, self.pipe.wait_queue())
+        if is_sent:
+            call.may_have_run = True
+            self.calls[call_id] = call
+        return call
 
     def request(
         self, kind: int, call_id: int, method: str, args: Any, kwargs: Mapping[str, Any] | None
@@ -118,9 +152,12 @@ class Caller:
     def plain_request(
         self, call_id: int, method: str, args: Any, kwargs: Mapping[str, Any] | None
     ) -> Frame | None:
-        """A call's frame; or None if it inherits a deadline, or an argument may be an iterator."""
+        """A call's frame, or None for a call that needs a `Request`.
+
+        That is one which inherits a deadline, lacks a connection, or may have an iterator.
+        """
         served = _get_current(None)
-        if served is not None and served.deadline is not None:
+        if self.refusal is not None or (served is not None and served.deadline is not None):
             return None
         try:
             return self.request(CALL, call_id, method, args, kwargs)
@@ -148,7 +185,17 @@ class Caller:
             if make_frame is not None:
                 frame = make_frame(self, call.id)
             self.calls[call.id] = call
-            await self.pipe.send(frame)
+            if self.pipe.try_send(frame):
+                call.may_have_run = True
+            else:
+                await self.pipe.send_in_turn(frame, call.on_sent)
+        except RdmaError as error:
+            if isinstance(error, PeerClosedError | ConnectionLostError):
+                call.error = self._explained(error)
+                call.may_have_run = call.may_have_run and not call.error.safe_to_retry
+                raise call.failure() from None
+            with_verdict(error, call.may_have_run)
+            raise
         finally:
             call.is_being_sent = False
             if isinstance(frame, list):
@@ -161,7 +208,7 @@ class Caller:
     def _has_room_for_stream(self) -> bool:
         """Streams leave some places free, as their readers may make calls before they go on."""
         most = max(1, self.framer.max_calls * 3 // 4)
-        return len(self._streams) < most or self.error is not None
+        return len(self._streams) < most or self.refusal is not None
 
     def _free_stream_place(self, call: OpenCall) -> None:
         if call.id in self._streams:
@@ -179,9 +226,9 @@ class Caller:
             await self.line.wait()
         elif (checkpoint := self.line.pace()) is not None:
             await checkpoint
-        while len(self.calls) >= self.framer.max_calls:
-            if self.error is not None:
-                raise copy.copy(self.error)
+        while len(self.calls) >= self.places:
+            if self.refusal is not None:
+                raise copy.copy(self.refusal)
             await self.line.wait()
 
     def cancel(self, call: OpenCall, error: Exception | None = None) -> None:
@@ -219,9 +266,11 @@ class Caller:
                 call.items.append((body, attachments))
                 call.arrivals.wake_one()
         elif kind == ERROR or (kind == CODED_ERROR and self.has_services):
-            if call is not None:
+            if call is not None and not self._is_evicted():  # if it is, the end is near
                 error = self._error_of(kind, body, attachments)
                 self._free_place(call)
+                if getattr(error, "safe_to_retry", False):
+                    call.may_have_run = False
                 if not call.is_over:
                     call.finish(error)
         elif kind == MORE and self.has_services and len(body) == COUNT.size:
@@ -229,8 +278,10 @@ class Caller:
                 call.input_window = min(call.input_window + COUNT.unpack(body)[0], MAX_CALLS)
                 call.changes.wake_all()
         elif kind == WELCOME and call_id and not self.framer.max_calls:
-            self.framer.max_calls = min(call_id, MAX_CALLS)
+            self.places = self.framer.max_calls = min(call_id, MAX_CALLS)
             self.line.wake_all()
+        elif kind == GOODBYE and self.has_services:
+            self._on_goodbye(call_id, body)
         else:
             raise Violation(f"sent an RPC frame of kind {kind}, which is malformed or unknown")
 
@@ -243,6 +294,38 @@ class Caller:
         error = parse_error(body)
         if error.type_name == DEADLINE_EXCEEDED:  # our own timer is late, as our loop was blocked
             return TimeoutError("the call's timeout passed, and the server cancelled it")
+        error.safe_to_retry = error.type_name in NEVER_RAN
+        if error.args == (UNAVAILABLE, IS_STOPPING) or (
+            error.type_name == CANCELLED and self.goodbye
+        ):
+            error.reason = Reason.SERVER_STOPPING
+        return error
+
+    def _on_goodbye(self, why: int, body: bytes) -> None:
+        if why == STOPPING and self.goodbye is None:
+            self.goodbye = RemoteError(UNAVAILABLE, IS_STOPPING)
+            self.goodbye.reason = Reason.SERVER_STOPPING
+        elif why == EVICTED:
+            text = body[:MAX_GOODBYE_BYTES].decode(errors="replace")
+            saying = f", saying {text!r}" if text else ""
+            self.goodbye = ConnectionLostError(
+                f"the server at {self.pipe.where} evicted this client{saying}"
+            )
+            self.goodbye.reason = Reason.EVICTED
+        else:
+            return  # a later version's reason
+        self.on_goodbye()
+
+    def _is_evicted(self) -> bool:
+        return self.goodbye is not None and self.goodbye.reason is Reason.EVICTED
+
+    def _explained(self, error: RdmaError) -> RdmaError:
+        """The connection's error, with what this protocol adds to its meaning."""
+        if isinstance(error, PeerClosedError):  # a server first answers every call that it began
+            error.reason, error.safe_to_retry = Reason.SERVER_STOPPING, True
+        elif isinstance(error, ConnectionLostError) and self._is_evicted():
+            assert self.goodbye is not None
+            return self.goodbye
         return error
 
     def on_unreadable(self, kind: int, call_id: int, error: RdmaError) -> None:
@@ -252,19 +335,25 @@ class Caller:
                 self._free_place(call)
             self.cancel(call, error)
 
-    def fail_calls(self, error: RdmaError) -> None:
-        self.error = error = self.error or error  # the first cause stands
-        self.framer.max_calls = 0  # so that new calls find the error
-        calls, self.calls = self.calls, {}
-        for call in calls.values():
-            self.cancel(call, error)
+    def refuse_calls(self, error: RdmaError) -> None:
+        """Fail the calls that wait for a place, and new ones."""
+        self.refusal, self.places = error, 0
         self.line.wake_all()
         self._stream_line.wake_all()
 
+    def fail_calls(self, error: RdmaError) -> None:
+        self.error = error = self.error or error  # the first cause stands
+        calls, self.calls = self.calls, {}
+        for call in calls.values():
+            if error.safe_to_retry and not call.is_over:
+                call.may_have_run = False
+            self.cancel(call, error)
+        self.refuse_calls(error)
+
     def on_end(self) -> None:
         assert self.pipe.error is not None
-        self.fail_calls(self.pipe.error)
-        self._after_end()
+        self.fail_calls(self._explained(self.pipe.error))
+        self.after_end()
 
 
 class MakesCalls:
@@ -294,7 +383,7 @@ class MakesCalls:
             *args: Its positional arguments. Leave buffers and arrays alone until the call ends.
                 One may be an iterator or an async iterable, whose items are sent as a stream.
             kwargs: Its keyword arguments.
-            timeout: Seconds for all of it, waiting for a place included.
+            timeout: Seconds for all of it, waiting for a place or a connection included.
             returns: A type to check the result against, and to convert it to.
             metadata: Strings for the server's `current_call()`: 128 entries and 8 KiB at most.
 
@@ -302,7 +391,9 @@ class MakesCalls:
             RemoteError: The handler raised, or the server refused the call.
             TimeoutError: The timeout passed.
             PeerClosedError: The server has stopped in good order, and the call did not run.
-            ConnectionLostError, ClosedError: The connection has ended. The call may have run.
+            ConnectionLostError, ClosedError: The connection has ended. The call may have run,
+                unless the error is `safe_to_retry`.
+            ConnectError: A reconnecting client met a wrong secret, or no RPC server.
             RdmaError: The result is not a `returns`, or there is no memory for it.
             UnsupportedError: The server's aiordma is too old for metadata or an iterator.
             TypeError, ValueError: An argument cannot be sent, or they are past `max_size`.
@@ -312,27 +403,29 @@ class MakesCalls:
         if timeout is None and metadata is None and self._is_direct:
             call_id = self._caller.new_id()
             frame = self._caller.plain_request(call_id, method, args, kwargs)
-        if frame is None:
-            return await self._route.call(method, args, kwargs, timeout, metadata, unpacker)
-        is_sent = self._caller.try_send(frame)
-        call = self._caller.new_call(call_id)  # while the request is on its way
-        try:
-            if is_sent:
-                self._caller.calls[call_id] = call
-            else:
-                await self._caller.send_in_turn(call, frame)
-            while not call.is_over:
-                await call.changes.wait()
-        except BaseException:
-            self._caller.cancel(call)
-            raise
-        if call.result is None:
-            assert call.error is not None
-            raise copy.copy(call.error)
-        try:
-            return unpacker.unpack(call.result[0], call.result[1])
-        except Malformed as error:
-            raise self._caller.unusable(method, error) from None
+        if frame is not None:
+            caller = self._caller  # which changes on reconnecting; compiled, only that is typed
+            is_sent = self._caller.try_send(frame)
+            call = self._caller.new_call(call_id, is_sent)  # while the request is on its way
+            try:
+                if not is_sent:
+                    await caller.send_in_turn(call, frame)
+                while not call.is_over:
+                    await call.changes.wait()
+                if (result := call.result) is None:
+                    raise call.failure()
+                return unpacker.unpack(result[0], result[1])
+            except Malformed as error:
+                raise caller.unusable(method, error) from None
+            except BaseException as error:
+                caller.cancel(call)
+                if not self._route.will_retry(caller, call, error):
+                    raise
+        return await self._route.call(method, args, kwargs, timeout, metadata, unpacker)
+
+
+def _nothing() -> None:
+    pass
 
 
 def _checked(kwargs: Mapping[str, Any]) -> dict[str, Any]:

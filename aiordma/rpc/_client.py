@@ -1,20 +1,20 @@
 """The calling side."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 from .._arguments import time_limit
 from .._core import Device
-from .._errors import ClosedError, ConnectError
-from .._pipe import ConnectionOptions, dial, late_error
-from .._runtime import Resource, current_runtime, factory
-from ._caller import Caller, MakesCalls
+from .._pipe import ConnectionOptions
+from .._runtime import Resource, factory
+from ._caller import MakesCalls
 from ._codec import UNTYPED, Unpacker, unpacker_for
 from ._context import Interceptor, checked_interceptors
+from ._dialing import Dialer
 from ._frames import STREAM
 from ._options import settings_of
-from ._peer import CleanUps, Peer
+from ._peer import Peer
+from ._reconnecting import Reconnecting
 from ._request import Request
 from ._route import Route
 from ._stream import Stream
@@ -37,12 +37,14 @@ class Client(MakesCalls, Peer, Resource):
         local: Our `(host, port)`.
     """
 
-    def __init__(self, route: Route, clean_ups: CleanUps) -> None:
-        caller = route.caller
+    def __init__(self, route: Route) -> None:
+        pipe = route.caller.pipe
         MakesCalls.__init__(self, route)
-        Peer.__init__(self, caller.pipe, clean_ups)
-        Resource.__init__(self, caller.pipe.runtime)
-        self._ownership.wrap(caller.pipe.ownership)
+        Peer.__init__(self, pipe, route.clean_ups)
+        Resource.__init__(self, pipe.runtime)
+        self._ownership.wrap(pipe.ownership)
+        route.on_change = self._use_newest_connection
+        route.start()
 
     if TYPE_CHECKING:  # `call` is compiled, and a compiled class cannot have overloads
 
@@ -146,13 +148,19 @@ class Client(MakesCalls, Peer, Resource):
     def __repr__(self) -> str:
         return f"<RPC client of {self._pipe.where}>"
 
+    def _use_newest_connection(self) -> None:
+        self._caller = self._route.caller
+        self._pipe = self._caller.pipe
+        self.peer, self.local = self._pipe.peer, self._pipe.local
+
     async def _flush(self, after_error: bool) -> None:
+        await self._route.flush(after_error)
         if not after_error:  # else the server must see a loss, not an orderly close
             await super()._flush(after_error)
 
     def _destroy(self) -> None:
-        self._pipe.abort()
-        self._caller.fail_calls(ClosedError("the client is closed"))
+        self._route.on_change = lambda: None
+        self._route.destroy()
 
 
 @factory
@@ -162,35 +170,29 @@ async def connect(
     *,
     device: Device | str | None = None,
     connect_timeout: float | None = 10.0,
+    reconnect: bool = False,
     interceptors: Iterable[Interceptor] = (),
     **options: Unpack[ConnectionOptions],
 ) -> Client:
     """Connect to a `Server`. Cancelling leaves nothing behind.
 
     The arguments are those of `messages.connect`, but `max_size`, the largest result, is 4 GiB by
-    default. Each call and stream runs inside the `interceptors`, the first outermost.
+    default.
+
+    With `reconnect`, it keeps trying until `connect_timeout`, and later connects again whenever the
+    server stops or is lost. Calls wait for that within their timeouts, and those that provably did
+    not run are made again. Calls and streams run inside the `interceptors`, the first outermost.
 
     Raises:
         ConnectError: Refused, unreachable or late; the server is full, or is no RPC server; or the
-            secrets differ.
+            secrets differ. Its `reason` says which.
         RdmaError: This host lacks a device, or the resources for a connection.
     """
     settings = settings_of(options)
     interceptors = checked_interceptors(interceptors)
     connect_timeout = time_limit("connect_timeout", connect_timeout)
-    with ExitStack() as undo:
-        try:
-            async with current_runtime().loop.timeout(connect_timeout):
-                pipe = await dial(host, port, device, None, settings)
-                clean_ups = CleanUps(pipe)
-                caller = Caller(pipe, clean_ups.run)
-                client = Client(Route(caller, interceptors), clean_ups)
-                undo.callback(client.abort)
-                caller.framer.start()
-                await caller.line.until(lambda: caller.framer.max_calls or caller.error)
-        except TimeoutError:
-            raise late_error(host, port, connect_timeout) from None
-        if caller.error is not None:
-            raise ConnectError(f"cannot connect to {host} port {port}: {caller.error}")
-        undo.pop_all()
-    return client
+    dialer = Dialer(host, port, device, connect_timeout, settings)
+    caller = await dialer.dial_in_time(persist=reconnect)
+    return Client(
+        Reconnecting(caller, interceptors, dialer) if reconnect else Route(caller, interceptors)
+    )

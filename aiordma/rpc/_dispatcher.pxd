@@ -32,7 +32,7 @@ cdef class Dispatcher:
     cdef public Handlers _handlers
     cdef public dict unanswered
     cdef public Py_ssize_t tasks, replies_out
-    cdef public bint has_ended, has_services, _is_closing
+    cdef public bint has_ended, has_services, is_evicted, _is_closing
     cdef public MessagePipe pipe
     cdef public Packer packer
 

@@ -21,6 +21,7 @@ from ._errors import (
     DEADLINE_EXCEEDED,
     INVALID_CALL,
     INVALID_ITEM,
+    IS_STOPPING,
     UNAVAILABLE,
     UNKNOWN_METHOD,
     Error,
@@ -35,6 +36,7 @@ from ._frames import (
     CODED_ERROR,
     COUNT,
     END,
+    EVICTED,
     HEADER,
     ITEM,
     KEYWORDS,
@@ -49,6 +51,7 @@ from ._frames import (
     Options,
     error_frame,
     fields_of,
+    goodbye_frame,
     split_options,
 )
 from ._input import Input
@@ -139,7 +142,7 @@ class Dispatcher:
         self.unanswered: dict[int, ServedCall] = {}
         self.replies_out = 0  # how many of those have a reply queued, so may be done at the client
         self.tasks = 0
-        self.has_ended = self._is_closing = False
+        self.has_ended = self.is_evicted = self._is_closing = False
 
     def start(self) -> None:
         self.framer.enqueue(HEADER.pack(WELCOME, self.framer.max_calls))
@@ -148,8 +151,26 @@ class Dispatcher:
     def describe(self) -> None:
         """An `on_close` callback has no current call."""
 
+    def say_goodbye(self, why: int, text: str = "") -> None:
+        if self.has_services and not self._is_closing:
+            self.pipe.enqueue(goodbye_frame(why, text), urgent=True)
+
+    def evict(self, text: str) -> None:
+        if not (self._is_closing or self.has_ended):
+            self.say_goodbye(EVICTED, text)
+            self._is_closing = self.is_evicted = True
+            self._handlers.loop.spawn(self._flush_goodbye, self.pipe.abort, self._handlers.context)
+            self.cancel_all()
+
+    async def _flush_goodbye(self) -> None:
+        await self.pipe.wait_until_idle()
+        await self.pipe.ownership.flush(after_error=True)  # no CLOSE, which would promise too much
+
     async def aclose(self) -> None:
         """Close in good order, which promises that unanswered calls never ran; or else abort."""
+        if self.is_evicted:
+            await self._flush_goodbye()
+            return
         self._is_closing = True
         if not await self.pipe.wait_until_idle() or self.unanswered:
             self.pipe.abort()
@@ -167,7 +188,7 @@ class Dispatcher:
             if call_id in calls or len(calls) - self.replies_out >= self.framer.max_calls:
                 raise Violation("reused a call's id, or opened more calls than it may")
             if self._handlers.is_stopping:
-                self.framer.enqueue(error_frame(call_id, UNAVAILABLE, "the server is stopping"))
+                self.framer.enqueue(error_frame(call_id, UNAVAILABLE, IS_STOPPING))
                 return
             call, self._handlers.spare = self._handlers.spare, None
             if call is None:

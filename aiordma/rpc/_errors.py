@@ -13,6 +13,11 @@ UNAVAILABLE = "aiordma.Unavailable"
 CANCELLED = "aiordma.Cancelled"
 DEADLINE_EXCEEDED = "aiordma.DeadlineExceeded"
 INVALID_ITEM = "aiordma.InvalidItem"
+NEVER_RAN = UNKNOWN_METHOD, INVALID_CALL, UNAVAILABLE
+
+# Released clients and servers know a stop only by this message of an `UNAVAILABLE`.
+IS_STOPPING = "the server is stopping"
+IS_FULL = "the server is full"
 
 MAX_CODE_BYTES = 255
 

@@ -28,6 +28,9 @@ ERROR = 9
 # These need `Feature.RPC_SERVICES`. So does a call's input: ITEM and END from the client, and MORE
 # from the server.
 CODED_ERROR = 10
+GOODBYE = 11  # in place of an id, one of these:
+STOPPING = 1
+EVICTED = 2
 
 OPTIONS = 0x20
 KEYWORDS = 0x40
@@ -39,6 +42,7 @@ STREAM_WINDOW = 8  # items that a stream may send before the first MORE
 MAX_CALLS = 1 << 30  # a WELCOME that allows more counts as this
 MAX_NAME_BYTES = 255
 MAX_TEXT_BYTES = 3000
+MAX_GOODBYE_BYTES = 200  # so that it fits in any peer's frame
 MAX_METADATA_BYTES = 8192
 MAX_METADATA_ENTRIES = 128
 MIN_MAX_SIZE = 4096  # so that any error fits
@@ -136,6 +140,10 @@ def size_of(frame: Frame) -> int:
 
 def more_frame(call_id: int, items: int) -> bytes:
     return HEADER.pack(MORE, call_id) + COUNT.pack(items)
+
+
+def goodbye_frame(why: int, text: str = "") -> bytes:
+    return HEADER.pack(GOODBYE, why) + _cut(text, MAX_GOODBYE_BYTES).encode()
 
 
 def parse_rest(kind: int, size: int) -> Generator[int, BytesIO, tuple[bytes, Attachments]]:

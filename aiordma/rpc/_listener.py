@@ -10,6 +10,8 @@ from .._pipe import MessagePipe, PipeListener
 from .._runtime import Resource, current_runtime, ownership_of
 from ._context import current
 from ._dispatcher import UNWIND_SECONDS, Dispatcher, Handlers
+from ._errors import IS_FULL
+from ._frames import STOPPING
 from ._peer import CleanUps
 from ._session import Connection
 
@@ -55,7 +57,11 @@ class Listener(Resource):
     @property
     def connections(self) -> list[Connection]:
         """The clients that are connected now."""
-        return [client.connection for client in self._clients if not client.has_ended]
+        return [
+            client.connection
+            for client in self._clients
+            if not (client.has_ended or client.is_evicted)
+        ]
 
     async def aclose(self, *, grace: float | None = None) -> None:
         """Stop: refuse new calls, let running ones finish for `grace` seconds, cancel the rest.
@@ -83,7 +89,7 @@ class Listener(Resource):
 
     def _reason_to_reject(self) -> str | None:
         if len(self._clients) + self._listener.waiting >= self._max_connections:
-            return "the server is full; try again, or raise its max_connections="
+            return f"{IS_FULL}; try again, or raise its max_connections="
         return None
 
     def _add_client(self, pipe: MessagePipe) -> None:
@@ -125,6 +131,8 @@ class Listener(Resource):
         if not self._handlers.is_stopping:
             self._refuse_calls()
             self._awaited.update(client for client in self._clients if client.tasks)
+            for client in list(self._clients):
+                client.say_goodbye(STOPPING)
             await self._listener.aclose()
         if not await self._changes.until(self._is_idle, seconds=self._grace):
             for client in list(self._clients):

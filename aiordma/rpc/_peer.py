@@ -90,6 +90,7 @@ class Peer:
 
         By then the peer can reach no memory, and on a server its handlers have ended. The newest
         is called first, and one added after the end is called at once. Its exception is logged.
+        For a client that reconnects, the end is when it is closed.
 
         Raises:
             TypeError: It is not callable, or is an `async def`.

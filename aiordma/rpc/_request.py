@@ -1,6 +1,5 @@
 """A call or a stream with all that it may have: options, an input, and interceptors."""
 
-import copy
 from collections import deque
 from collections.abc import Awaitable, Mapping
 from time import monotonic
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._arguments import duration
 from .._errors import ClosedError, RdmaError, UnsupportedError
-from ._caller import Caller, OpenCall
+from ._caller import Caller, OpenCall, with_verdict
 from ._codec import Malformed, Unpacker
 from ._context import Call, current, intercept
 from ._frames import (
@@ -28,11 +27,12 @@ if TYPE_CHECKING:
 
 
 class Request:
-    """One call as its caller made it. It is packed once, and an interceptor may send it again.
+    """One call as its caller made it. It is packed once, and may be sent several times.
 
     Attributes:
         open: Its newest `OpenCall`, on `caller`.
         is_sent: It has been sent at least once.
+        may_have_run: One of its attempts that have ended may have reached a handler.
         is_closed: Its stream has been closed, so it must not be sent again.
         items: A stream's items that have not been taken. `arrivals` is woken for each.
         needs_task: A stream has work to do until it ends, and not only until it is sent.
@@ -53,7 +53,7 @@ class Request:
         caller.reactor.check()
         self.method, self.unpacker = method, unpacker
         self.open: OpenCall | None = None
-        self.is_sent = self.is_closed = False
+        self.is_sent = self.is_closed = self.may_have_run = False
         self._route = route
         self._metadata = {} if metadata is None else checked_metadata(metadata)
         self._expiry: float | None = None
@@ -75,7 +75,7 @@ class Request:
         self.items: deque[tuple[bytes, Attachments]] | None = None
         if kind == STREAM:
             self.items, self.arrivals = deque(), caller.pipe.wait_queue()
-            self.needs_task = self._source is not None or not route.is_direct
+            self.needs_task = self._source is not None or not route.is_direct or route.reconnects
 
     def _take_source(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
@@ -111,7 +111,10 @@ class Request:
                     inner = None  # its traceback holds this frame
                     raise
                 message = f"{self.method}() gave no result in {timeout:g} seconds"
-                raise TimeoutError(message) from None
+                raise TimeoutError(message) from self._route.obstacle()
+        except (RdmaError, TimeoutError) as error:
+            with_verdict(error, self.may_have_run)
+            raise
         finally:
             self.release()
 
@@ -121,14 +124,27 @@ class Request:
 
     def _intercepted(self) -> Awaitable[Any]:
         if not self._route.interceptors:
-            return self._attempt()
+            return self._proceed()
         self._call = Call(self.method, self._metadata, self._deadline, self.items is not None)
-        return intercept(self._route.interceptors, self._call, self._attempt)
+        return intercept(self._route.interceptors, self._call, self._proceed)
 
-    async def _attempt(self) -> Any:
-        caller = self._route.caller
-        self._check(caller)
-        call = caller.new_call(caller.new_id())
+    async def _proceed(self) -> Any:
+        route = self._route
+        while True:
+            if route.reconnects and route.caller.refusal is not None:
+                await route.wait_for_connection()
+            caller = route.caller
+            self._check(caller)
+            call = caller.new_call(caller.new_id(), False)
+            try:
+                return await self._attempt(caller, call)
+            except RdmaError as error:
+                if not route.will_retry(caller, call, error):
+                    raise
+            finally:
+                self.may_have_run |= call.may_have_run
+
+    async def _attempt(self, caller: Caller, call: OpenCall) -> Any:
         self.caller, self.open = caller, call
         if self.items is not None:
             call.items, call.arrivals = self.items, self.arrivals
@@ -158,7 +174,7 @@ class Request:
         if upload is not None and upload.error is not None:
             raise upload.error
         if call.error is not None:
-            raise copy.copy(call.error)
+            raise call.failure()
         if call.result is None:
             return None
         try:
@@ -175,10 +191,8 @@ class Request:
         if self._call is not None:
             self._metadata = checked_metadata(self._call.metadata)
         if not caller.has_services and (self._metadata or self._source is not None):
-            raise UnsupportedError(
-                f"the server's aiordma is too old to take "
-                f"{'metadata' if self._metadata else 'an iterator as an argument'}; upgrade it"
-            )
+            what = "metadata" if self._metadata else "an iterator as an argument"
+            raise UnsupportedError(f"the server's aiordma is too old to take {what}; upgrade it")
 
     def _frame_for(self, caller: Caller, call_id: int) -> Frame:
         """Called once the request has a place, so that the time left is that from now."""

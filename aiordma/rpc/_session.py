@@ -41,5 +41,16 @@ class Connection(Peer):
         """Drop the client, and cancel its handlers, the calling one too."""
         self._pipe.abort()
 
+    def evict(self, message: str = "") -> None:
+        """As `abort`, but first tell the client, whose errors then have `Reason.EVICTED`.
+
+        It returns at once. The connection ends when the client has been told, or after twice
+        `cancel_grace`. Up to 200 bytes of `message` appear in the client's errors.
+        """
+        if not isinstance(message, str):
+            raise TypeError(f"message must be a string, not {type(message).__name__}")
+        self._pipe.runtime.reactor.check()
+        self._dispatcher.evict(message)
+
     def __repr__(self) -> str:
         return f"<RPC connection from {self._pipe.where}>"

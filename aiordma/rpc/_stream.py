@@ -1,11 +1,11 @@
 """The caller's end of a stream of results."""
 
-import copy
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, Self
 
 from .._errors import ClosedError
 from .._loops import Cancellable
+from ._caller import with_verdict
 from ._codec import Malformed
 from ._frames import STREAM_WINDOW, more_frame
 from ._request import Request
@@ -60,7 +60,7 @@ class Progress:
             return ClosedError("the stream is closed")
         if self._error is not None or request.needs_task or request.open is None:
             return self._error
-        return copy.copy(request.open.error)
+        return None if request.open.error is None else request.open.failure()
 
     def abort(self) -> None:
         request = self.request
@@ -176,5 +176,5 @@ class Stream(Generic[T]):
                 await request.arrivals.until(condition)
         except TimeoutError:
             await self.aclose()
-            message = f"{request.method}() gave no item in {self._timeout:g} seconds"
-            raise TimeoutError(message) from None
+            late = TimeoutError(f"{request.method}() gave no item in {self._timeout:g} seconds")
+            raise with_verdict(late, request.may_have_run) from None
