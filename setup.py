@@ -18,6 +18,7 @@ SOURCES = [
     "aiordma/rpc/_caller.py",
     "aiordma/rpc/_framer.py",
     "aiordma/rpc/_codec.py",
+    "aiordma/rpc/_counters.py",
     "aiordma/rpc/_dispatcher.py",
 ]
 FLAGS = ["-g1", "-fno-plt", "-fno-semantic-interposition", "-Wno-array-bounds"]

@@ -6,6 +6,7 @@ from ._errors import Error, RemoteError
 from ._listener import Listener
 from ._server import Server
 from ._session import Connection, current_connection
+from ._stats import MethodStats, Stats
 from ._stream import Stream
 
 __all__ = [
@@ -15,13 +16,16 @@ __all__ = [
     "Error",
     "Interceptor",
     "Listener",
+    "MethodStats",
     "Proceed",
     "RemoteError",
     "Server",
+    "Stats",
     "Stream",
     "connect",
     "current_call",
     "current_connection",
 ]
 
-Error.__module__ = RemoteError.__module__ = __name__  # pickles and tracebacks name the public path
+for _public in Error, MethodStats, RemoteError, Stats:
+    _public.__module__ = __name__  # pickles and tracebacks name the public path

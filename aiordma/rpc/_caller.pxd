@@ -48,5 +48,7 @@ cdef class Caller:
 
 cdef class MakesCalls:
     cdef public Caller _caller
-    cdef public object _route
+    cdef public object _route, _counters
     cdef public bint _is_direct
+
+    cdef inline _count(self, method, outcome, started)

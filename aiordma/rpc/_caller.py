@@ -3,7 +3,8 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._engine import WaitQueue
 from .._errors import ClosedError, ConnectionLostError, PeerClosedError, RdmaError, Reason
@@ -11,7 +12,15 @@ from .._pipe import Feature, Violation
 from .._pipe.pipe import MessagePipe
 from ._codec import UNTYPED, Malformed, Packer, Unpacker, unpacker_for
 from ._context import current
-from ._errors import CANCELLED, DEADLINE_EXCEEDED, IS_STOPPING, NEVER_RAN, UNAVAILABLE, RemoteError
+from ._errors import (
+    CANCELLED,
+    DEADLINE_EXCEEDED,
+    IS_STOPPING,
+    NEVER_RAN,
+    UNAVAILABLE,
+    RemoteError,
+    outcome_at_client,
+)
 from ._framer import Framer
 from ._frames import (
     CALL,
@@ -43,15 +52,17 @@ from ._frames import (
 if TYPE_CHECKING:
     from ._route import Route
 
+E = TypeVar("E", bound=BaseException)
+
 _REMEMBERED_NAMES = 1024
 _CODED_ERROR = Unpacker(CodedError)
 _get_current = current.get
 
 
-def with_verdict(error: Exception, may_have_run: bool) -> Exception:
+def with_verdict(error: E, may_have_run: bool) -> E:
     """Set `safe_to_retry` on the error of a call, and return it."""
     if isinstance(error, RdmaError | TimeoutError):
-        error.safe_to_retry = not may_have_run  # type: ignore[union-attr]
+        setattr(error, "safe_to_retry", not may_have_run)  # noqa: B010 (a TimeoutError lacks it)
     return error
 
 
@@ -363,6 +374,7 @@ class MakesCalls:
         self._route = route
         self._caller = route.caller
         self._is_direct = route.is_direct
+        self._counters = route.ledger.counters
 
     async def call(
         self,
@@ -405,6 +417,7 @@ class MakesCalls:
             frame = self._caller.plain_request(call_id, method, args, kwargs)
         if frame is not None:
             caller = self._caller  # which changes on reconnecting; compiled, only that is typed
+            started = None if self._counters is None else monotonic()
             is_sent = self._caller.try_send(frame)
             call = self._caller.new_call(call_id, is_sent)  # while the request is on its way
             try:
@@ -414,14 +427,23 @@ class MakesCalls:
                     await call.changes.wait()
                 if (result := call.result) is None:
                     raise call.failure()
-                return unpacker.unpack(result[0], result[1])
-            except Malformed as error:
-                raise caller.unusable(method, error) from None
+                try:
+                    value = unpacker.unpack(result[0], result[1])
+                except Malformed as malformed:
+                    raise caller.unusable(method, malformed) from None
             except BaseException as error:
                 caller.cancel(call)
                 if not self._route.will_retry(caller, call, error):
+                    self._count(method, outcome_at_client(error), started)
                     raise
+            else:
+                self._count(method, "ok", started)
+                return value
         return await self._route.call(method, args, kwargs, timeout, metadata, unpacker)
+
+    def _count(self, method: str, outcome: str, started: float | None) -> None:
+        if started is not None and self._counters is not None:
+            self._counters.count(method, outcome, started)
 
 
 def _nothing() -> None:

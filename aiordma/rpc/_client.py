@@ -17,6 +17,7 @@ from ._peer import Peer
 from ._reconnecting import Reconnecting
 from ._request import Request
 from ._route import Route
+from ._stats import Ledger, Stats
 from ._stream import Stream
 from ._stub import make_stub
 
@@ -145,8 +146,15 @@ class Client(MakesCalls, Peer, Resource):
         stub: T = make_stub(self, interface, prefix, time_limit("timeout", timeout), metadata)
         return stub
 
+    def stats(self) -> Stats:
+        """Its counters. Those of calls need `count_calls`."""
+        return self._route.ledger.stats(self._route.open_calls())
+
     def __repr__(self) -> str:
         return f"<RPC client of {self._pipe.where}>"
+
+    def _count_calls(self) -> None:
+        self._counters = self._route.ledger.count_calls()
 
     def _use_newest_connection(self) -> None:
         self._caller = self._route.caller
@@ -172,6 +180,7 @@ async def connect(
     connect_timeout: float | None = 10.0,
     reconnect: bool = False,
     interceptors: Iterable[Interceptor] = (),
+    count_calls: bool = False,
     **options: Unpack[ConnectionOptions],
 ) -> Client:
     """Connect to a `Server`. Cancelling leaves nothing behind.
@@ -182,6 +191,7 @@ async def connect(
     With `reconnect`, it keeps trying until `connect_timeout`, and later connects again whenever the
     server stops or is lost. Calls wait for that within their timeouts, and those that provably did
     not run are made again. Calls and streams run inside the `interceptors`, the first outermost.
+    With `count_calls`, `Client.stats` has each method's outcomes and latency.
 
     Raises:
         ConnectError: Refused, unreachable or late; the server is full, or is no RPC server; or the
@@ -193,6 +203,7 @@ async def connect(
     connect_timeout = time_limit("connect_timeout", connect_timeout)
     dialer = Dialer(host, port, device, connect_timeout, settings)
     caller = await dialer.dial_in_time(persist=reconnect)
-    return Client(
-        Reconnecting(caller, interceptors, dialer) if reconnect else Route(caller, interceptors)
-    )
+    ledger = Ledger(count_calls)
+    if reconnect:
+        return Client(Reconnecting(caller, interceptors, ledger, dialer))
+    return Client(Route(caller, interceptors, ledger))

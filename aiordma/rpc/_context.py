@@ -19,6 +19,8 @@ class Call:
     Attributes:
         method: The method's name.
         metadata: The caller's strings. Interceptors may change it, for the server or the handler.
+        optional_metadata: For a client's interceptors: more metadata, such as a trace's id. It is
+            left out if the server is too old, or it is past the limit.
         is_stream: Whether its results are a stream.
         cancelled: On a server, whether it has been cancelled. A `def` handler can poll this.
     """
@@ -28,6 +30,7 @@ class Call:
     ) -> None:
         self.method = method
         self.metadata = metadata
+        self.optional_metadata: dict[str, str] = {}
         self.is_stream = is_stream
         self.cancelled = False
         self._deadline = deadline

@@ -13,7 +13,7 @@ cdef class ServedCall
 
 @cython.final
 cdef class Handlers:
-    cdef public object context, reactor, loop, line, threads, deadlines
+    cdef public object context, reactor, loop, line, threads, deadlines, counters
     cdef public tuple interceptors
     cdef public Py_ssize_t free
     cdef public bint is_stopping
@@ -46,6 +46,7 @@ cdef class ServedCall:
     cdef public Dispatcher _dispatcher
     cdef public object task, _next_interruption, _changes, _id, _attachments
     cdef public object deadline, _first_deadline, _options, _input, _method, _description
+    cdef public object _arrival, _outcome
     cdef public bytes _body
     cdef public int _kind
     cdef public int64_t _window

@@ -8,13 +8,14 @@ from time import monotonic
 from typing import Any
 
 from .._engine import WaitQueue
-from .._errors import ClosedError, ConnectionLostError, RdmaError
+from .._errors import ClosedError, ConnectionLostError, PeerClosedError, RdmaError
 from .._loops import Cancellable, Job
 from .._pipe import Feature, Violation
 from .._pipe.pipe import MessagePipe
 from .._runtime import Runtime
 from ._codec import Malformed, Packer
 from ._context import Call, Interceptor, current, intercept
+from ._counters import OTHER_METHOD, Counters
 from ._deadlines import Deadlines
 from ._errors import (
     CANCELLED,
@@ -26,6 +27,7 @@ from ._errors import (
     UNKNOWN_METHOD,
     Error,
     Refusal,
+    outcome_at_server,
     text_of,
     unwrapped,
 )
@@ -85,6 +87,7 @@ class Handlers:
         self.interceptors = interceptors
         self.threads = Threads(runtime, most_threads)
         self.deadlines = Deadlines(runtime.loop)
+        self.counters: Counters | None = None
         self.context = contextvars.copy_context()
         self.free = most
         self.line = runtime.wait_queue()
@@ -116,6 +119,11 @@ class Handlers:
         spare, self.spare = self.spare, None
         if spare is not None and spare.task is not None and not self.loop.closed:
             spare.task.cancel()
+
+    def name_in(self, body: bytes) -> str:
+        """The method that a request names, for counting. Unknown names share one."""
+        method = self.methods.get(body[: 1 + body[0]]) if body else None
+        return OTHER_METHOD if method is None else method.name
 
     def close(self) -> None:
         self.threads.close()
@@ -189,6 +197,8 @@ class Dispatcher:
                 raise Violation("reused a call's id, or opened more calls than it may")
             if self._handlers.is_stopping:
                 self.framer.enqueue(error_frame(call_id, UNAVAILABLE, IS_STOPPING))
+                if (counters := self._handlers.counters) is not None:
+                    counters.count(self._handlers.name_in(body), "refused", monotonic())
                 return
             call, self._handlers.spare = self._handlers.spare, None
             if call is None:
@@ -260,6 +270,7 @@ class ServedCall:
         self._input: Input | None = None
         self._method: Method | None = None
         self._description: Call | None = None
+        self._outcome = "ok"
 
     @property
     def connection(self) -> Any:
@@ -315,6 +326,7 @@ class ServedCall:
         self._dispatcher, self._kind, self._id = dispatcher, kind, call_id
         self._body, self._attachments = body, attachments
         self._has_request = True
+        self._arrival = None if self._handlers.counters is None else monotonic()
         if self.task is None:
             self.start()
         elif self._changes is not None:
@@ -398,6 +410,11 @@ class ServedCall:
     def _forget(self) -> None:
         del self._dispatcher.unanswered[self._id]
         self._dispatcher.replies_out -= self._reply_is_out
+        if self._arrival is not None:
+            handlers, method = self._handlers, self._method
+            assert handlers.counters is not None
+            name = handlers.name_in(self._body) if method is None else method.name
+            handlers.counters.count(name, self._outcome, self._arrival)
         if self._options is not None:
             self.deadline = None
             self._handlers.deadlines.expiries.pop(self, None)
@@ -420,6 +437,10 @@ class ServedCall:
             return
         dispatcher = self._dispatcher
         if dispatcher.unanswered.get(self._id) is self:
+            is_lost = dispatcher.has_ended and not isinstance(
+                dispatcher.pipe.error, PeerClosedError
+            )
+            self._outcome = "timeout" if self._has_expired else "lost" if is_lost else "cancelled"
             self._forget()
             if self._has_expired:
                 dispatcher.framer.enqueue(error_frame(self._id, DEADLINE_EXCEEDED, "it timed out"))
@@ -504,6 +525,7 @@ class ServedCall:
                 self._has_slot = True
 
     def _report(self, method: Method | None, error: Exception) -> Frame:
+        self._outcome = outcome_at_server(error)
         if isinstance(error, Refusal):
             return error_frame(self._id, error.code, error.message)
         if isinstance(error := unwrapped(error), Error):
@@ -512,7 +534,7 @@ class ServedCall:
             try:
                 return self._dispatcher.packer.frame(CODED_ERROR, self._id, b"", fields_of(error))
             except (TypeError, ValueError) as unsendable:
-                error = unsendable
+                error, self._outcome = unsendable, "error"
         pipe = self._dispatcher.pipe
         if not (isinstance(error, RdmaError) and pipe.send_closed):  # the loss is logged elsewhere
             name = method and method.name

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from .._errors import RdmaError
+from .._errors import ClosedError, RdmaError
 
 # The library's own `type_name`s. No class's name has a dot in it.
 UNKNOWN_METHOD = "aiordma.UnknownMethod"
@@ -79,6 +79,33 @@ class RemoteError(RdmaError):
 
 class Refusal(Error):
     """On the server: the call cannot be run. Its code is the `RemoteError`'s `type_name`."""
+
+
+def outcome_at_client(error: BaseException) -> str:
+    """How a call that raised is counted."""
+    if isinstance(error, RemoteError):
+        if error.type_name == CANCELLED:
+            return "cancelled"
+        if error.type_name in NEVER_RAN:
+            return "refused"
+        return "error" if error.code is None else f"error:{error.code}"
+    if isinstance(error, TimeoutError):
+        return "timeout"
+    if isinstance(error, ClosedError) or not isinstance(error, Exception):
+        return "cancelled"
+    return (
+        "lost" if isinstance(error, RdmaError) and isinstance(error, ConnectionError) else "error"
+    )
+
+
+def outcome_at_server(error: BaseException) -> str:
+    """How a call whose handler raised is counted. A nested call's failure is just an error."""
+    if not isinstance(error, Exception):
+        return "cancelled"
+    if isinstance(error, Refusal):
+        return "refused"
+    error = unwrapped(error)
+    return f"error:{str.__str__(error.code)}" if isinstance(error, Error) else "error"
 
 
 def unwrapped(error: Exception) -> Exception:

@@ -14,6 +14,7 @@ from ._errors import IS_FULL
 from ._frames import STOPPING
 from ._peer import CleanUps
 from ._session import Connection
+from ._stats import Ledger, Stats
 
 logger = logging.getLogger("aiordma")
 
@@ -37,6 +38,7 @@ class Listener(Resource):
         max_connections: int,
         max_calls: int,
         grace: float,
+        count_calls: bool,
     ) -> None:
         super().__init__(current_runtime())
         self.host, self.port = listener.host, listener.port
@@ -45,6 +47,8 @@ class Listener(Resource):
         self._max_connections = max_connections
         self._max_calls = max_calls
         self._grace = grace
+        self._ledger = Ledger(count_calls)
+        handlers.counters = self._ledger.counters
         self._clients: dict[Dispatcher, None] = {}  # each until its last handler has ended
         self._awaited: set[Dispatcher] = set()  # while stopping, those with handlers left
         self._error: RdmaError | None = None  # why no client can connect, unless it is closed
@@ -62,6 +66,10 @@ class Listener(Resource):
             for client in self._clients
             if not (client.has_ended or client.is_evicted)
         ]
+
+    def stats(self) -> Stats:
+        """Its counters, for all its clients so far. Those of calls need `count_calls`."""
+        return self._ledger.stats(sum(len(client.unanswered) for client in self._clients))
 
     async def aclose(self, *, grace: float | None = None) -> None:
         """Stop: refuse new calls, let running ones finish for `grace` seconds, cancel the rest.
@@ -87,6 +95,9 @@ class Listener(Resource):
     def __repr__(self) -> str:
         return f"<RPC listener on {self.host} port {self.port}>"
 
+    def _count_calls(self) -> None:
+        self._handlers.counters = self._ledger.count_calls()
+
     def _reason_to_reject(self) -> str | None:
         if len(self._clients) + self._listener.waiting >= self._max_connections:
             return f"{IS_FULL}; try again, or raise its max_connections="
@@ -97,6 +108,7 @@ class Listener(Resource):
         client.connection = Connection(client, clean_ups)
         client.on_idle = functools.partial(self._on_idle, client, clean_ups)
         self._clients[client] = None
+        self._ledger.add(pipe)
         client.start()
 
     def _on_idle(self, client: Dispatcher, clean_ups: CleanUps) -> None:
@@ -105,6 +117,7 @@ class Listener(Resource):
             context.run(current.set, client)
             context.run(clean_ups.run)
             self._clients.pop(client, None)
+            self._ledger.remove(client.pipe)
             if not self._clients:
                 self._handlers.cancel_spare()
         self._awaited.discard(client)

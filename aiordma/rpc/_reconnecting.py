@@ -12,6 +12,7 @@ from ._caller import Caller, OpenCall
 from ._context import Interceptor
 from ._dialing import FIRST_DELAY, LONGEST_DELAY, Dialer
 from ._route import Route
+from ._stats import Ledger
 
 logger = logging.getLogger("aiordma")
 
@@ -29,9 +30,9 @@ class Reconnecting(Route):
     reconnects = True
 
     def __init__(
-        self, caller: Caller, interceptors: tuple[Interceptor, ...], dialer: Dialer
+        self, caller: Caller, interceptors: tuple[Interceptor, ...], ledger: Ledger, dialer: Dialer
     ) -> None:
-        super().__init__(caller, interceptors)
+        super().__init__(caller, interceptors, ledger)
         self._first = caller
         self._later: list[Caller] = []  # those that have not ended
         self._dialer = dialer
@@ -45,10 +46,14 @@ class Reconnecting(Route):
 
     def start(self) -> None:
         caller = self.caller
+        self.ledger.add(caller.pipe)
         caller.on_goodbye = partial(self._on_goodbye, caller)
         caller.after_end = partial(self._after_end, caller)
         if caller.goodbye is not None:
             self._on_goodbye(caller)
+
+    def open_calls(self) -> int:
+        return sum(len(caller.calls) for caller in (self._first, *self._later))
 
     def will_retry(self, caller: Caller, call: OpenCall, error: BaseException) -> bool:
         if call.may_have_run or self._is_closed or not isinstance(error, RdmaError):
@@ -102,6 +107,7 @@ class Reconnecting(Route):
         if caller in self._later:
             self._later.remove(caller)
             caller.pipe.abort()
+            self.ledger.remove(caller.pipe)
         if not isinstance(caller.error, ClosedError):
             self._retire(caller, caller.error)
 

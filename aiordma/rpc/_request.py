@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Awaitable, Mapping
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from .._errors import ClosedError, RdmaError, UnsupportedError
 from ._caller import Caller, OpenCall, with_verdict
 from ._codec import Malformed, Unpacker
 from ._context import Call, current, intercept
+from ._errors import outcome_at_client
 from ._frames import (
     STREAM,
     Attachments,
@@ -34,6 +36,7 @@ class Request:
         is_sent: It has been sent at least once.
         may_have_run: One of its attempts that have ended may have reached a handler.
         is_closed: Its stream has been closed, so it must not be sent again.
+        has_timed_out: That was because an item was late.
         items: A stream's items that have not been taken. `arrivals` is woken for each.
         needs_task: A stream has work to do until it ends, and not only until it is sent.
     """
@@ -53,7 +56,7 @@ class Request:
         caller.reactor.check()
         self.method, self.unpacker = method, unpacker
         self.open: OpenCall | None = None
-        self.is_sent = self.is_closed = self.may_have_run = False
+        self.is_sent = self.is_closed = self.has_timed_out = self.may_have_run = False
         self._route = route
         self._metadata = {} if metadata is None else checked_metadata(metadata)
         self._expiry: float | None = None
@@ -75,7 +78,12 @@ class Request:
         self.items: deque[tuple[bytes, Attachments]] | None = None
         if kind == STREAM:
             self.items, self.arrivals = deque(), caller.pipe.wait_queue()
-            self.needs_task = self._source is not None or not route.is_direct or route.reconnects
+            self.needs_task = (
+                self._source is not None
+                or not route.is_direct
+                or route.reconnects
+                or route.ledger.counters is not None
+            )
 
     def _take_source(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
@@ -92,31 +100,36 @@ class Request:
 
     async def run(self, timeout: float | None = None) -> Any:
         """Make the call, and return its result. A stream's result is None."""
+        counters, started, outcome = self._route.ledger.counters, monotonic(), "ok"
         try:
             if timeout is None:
                 return await self._intercepted()
-            timeout = duration("timeout", timeout)
-            expiry = self._expiry = monotonic() + timeout
-            self._deadline = expiry if self._deadline is None else min(expiry, self._deadline)
-            inner = None
-            try:
-                async with self.caller.reactor.loop.timeout(timeout):
-                    try:
-                        return await self._intercepted()
-                    except TimeoutError as error:  # an interceptor's, the input's or the server's
-                        inner = error
-                        raise
-            except TimeoutError:
-                if inner is not None:
-                    inner = None  # its traceback holds this frame
-                    raise
-                message = f"{self.method}() gave no result in {timeout:g} seconds"
-                raise TimeoutError(message) from self._route.obstacle()
-        except (RdmaError, TimeoutError) as error:
+            return await self._within(duration("timeout", timeout), started)
+        except BaseException as error:
             with_verdict(error, self.may_have_run)
+            outcome = "timeout" if self.has_timed_out else outcome_at_client(error)
             raise
         finally:
             self.release()
+            if counters is not None:
+                counters.count(self.method, outcome, started)
+
+    async def _within(self, timeout: float, started: float) -> Any:
+        expiry = self._expiry = started + timeout
+        self._deadline = expiry if self._deadline is None else min(expiry, self._deadline)
+        is_ours = True
+        try:
+            async with self.caller.reactor.loop.timeout(timeout):
+                try:
+                    return await self._intercepted()
+                except TimeoutError:  # an interceptor's, the input's or the server's
+                    is_ours = False
+                    raise
+        except TimeoutError:
+            if not is_ours:
+                raise
+            message = f"{self.method}() gave no result in {timeout:g} seconds"
+            raise TimeoutError(message) from self._route.obstacle()
 
     def release(self) -> None:
         """Drop the arguments, or a traceback would keep the caller's buffers exported."""
@@ -190,6 +203,9 @@ class Request:
             raise RdmaError(f"{self.method}() cannot be called again, as its input has been read")
         if self._call is not None:
             self._metadata = checked_metadata(self._call.metadata)
+            if self._call.optional_metadata and caller.has_services:
+                with suppress(ValueError):
+                    self._metadata = checked_metadata(self._call.optional_metadata | self._metadata)
         if not caller.has_services and (self._metadata or self._source is not None):
             what = "metadata" if self._metadata else "an iterator as an argument"
             raise UnsupportedError(f"the server's aiordma is too old to take {what}; upgrade it")

@@ -10,6 +10,7 @@ from ._context import Interceptor
 from ._frames import CALL
 from ._peer import CleanUps
 from ._request import Request
+from ._stats import Ledger
 
 
 class Route:
@@ -22,7 +23,10 @@ class Route:
 
     reconnects = False
 
-    def __init__(self, caller: Caller, interceptors: tuple[Interceptor, ...]) -> None:
+    def __init__(
+        self, caller: Caller, interceptors: tuple[Interceptor, ...], ledger: Ledger
+    ) -> None:
+        self.ledger = ledger
         self.caller = caller
         self.interceptors = interceptors
         self.is_direct = not interceptors
@@ -30,7 +34,11 @@ class Route:
         self.on_change: Callable[[], object] = lambda: None
 
     def start(self) -> None:
+        self.ledger.add(self.caller.pipe)
         self.caller.after_end = self.clean_ups.run
+
+    def open_calls(self) -> int:
+        return len(self.caller.calls)
 
     def call(
         self,

@@ -98,6 +98,7 @@ class Server:
         grace: float = 10.0,
         backlog: int = 512,
         handshake_timeout: float = 10.0,
+        count_calls: bool = False,
         **options: Unpack[ConnectionOptions],
     ) -> Listener:
         """Serve calls until the listener is closed. Handlers run in a copy of this context.
@@ -115,6 +116,7 @@ class Server:
             grace: Seconds that closing gives to running calls.
             backlog: Clients in their handshake. Further ones are rejected.
             handshake_timeout: Seconds that a client has for its handshake.
+            count_calls: Have each method's outcomes and latency in `Listener.stats`.
             **options: See `messages.ConnectionOptions`. Here `max_size` is 4 GiB by default.
 
         Raises:
@@ -133,4 +135,5 @@ class Server:
             max_connections=max_connections,
             max_calls=max_calls,
             grace=grace,
+            count_calls=count_calls,
         )

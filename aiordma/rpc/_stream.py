@@ -66,13 +66,13 @@ class Progress:
         request = self.request
         request.is_closed = self._has_started = True
         self.items.clear()
-        if request.open is not None:
-            request.caller.cancel(request.open)
-        request.arrivals.wake_all()
         if self.task is None:
             request.release()
         else:
             self.task.cancel()
+        if request.open is not None:
+            request.caller.cancel(request.open, self.failure())
+        request.arrivals.wake_all()
 
     async def _run(self) -> None:
         try:
@@ -175,6 +175,7 @@ class Stream(Generic[T]):
             async with runtime.loop.timeout(self._timeout):
                 await request.arrivals.until(condition)
         except TimeoutError:
+            request.has_timed_out = True
             await self.aclose()
             late = TimeoutError(f"{request.method}() gave no item in {self._timeout:g} seconds")
             raise with_verdict(late, request.may_have_run) from None
