@@ -3,5 +3,6 @@
 from .._drivers.soft.quirks import Quirk
 from ._faults import Faults
 from ._pairs import connected_pair
+from ._serving import RpcServe
 
-__all__ = ["Faults", "Quirk", "connected_pair"]
+__all__ = ["Faults", "Quirk", "RpcServe", "connected_pair"]

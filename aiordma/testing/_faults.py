@@ -2,8 +2,10 @@
 
 import random
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from .._arguments import byte_count, whole_number
 from .._core import QP, Device, control_of, domain_of, state_of
@@ -15,6 +17,13 @@ from .._drivers.soft.quirks import Quirk
 from .._engine import qp_of
 from .._errors import Status
 from .._pipe import MessagePipe
+from .._runtime import Resource, Runtime
+
+T = TypeVar("T")
+
+
+def _is_listener(target: object) -> bool:
+    return isinstance(target, Resource) and hasattr(target, "host") and hasattr(target, "port")
 
 
 def _qp_under(connection: object) -> QP:
@@ -22,8 +31,64 @@ def _qp_under(connection: object) -> QP:
     if isinstance(pipe := getattr(inner, "_pipe", None), MessagePipe):  # what each layer calls it
         inner = qp_of(pipe._link)  # noqa: SLF001 (hidden from the layers on a pipe)
     if not isinstance(inner, QP):
-        raise TypeError(f"expected a QP or one of aiordma's connections, not {connection!r}")
+        raise TypeError(
+            f"expected a QP, or one of aiordma's connections or listeners, not {connection!r}"
+        )
     return inner
+
+
+def _runtime_of(target: Any) -> Runtime:
+    resource = target if _is_listener(target) else _qp_under(target)
+    runtime: Runtime = resource._runtime  # noqa: SLF001 (a plain name would be public)
+    return runtime
+
+
+def _is_open(qp: QP) -> bool:
+    soft = control_of(qp).handle.target
+    return isinstance(soft, SoftQp) and _nic_of(qp).qps.get(soft.qp_num) is soft
+
+
+def _nic_of(qp: QP) -> Any:
+    return domain_of(qp.device).context
+
+
+def _accepted_by(listener: Any) -> list[QP]:
+    """A listener does not know the connections that it has handed over, but they have its port."""
+    qps = [one for one in _runtime_of(listener).resources if isinstance(one, QP)]
+    return [qp for qp in qps if qp.local and qp.local.port == listener.port and _is_open(qp)]
+
+
+def _soft(qp: QP) -> SoftQp:
+    soft = control_of(qp).handle.target
+    assert isinstance(soft, SoftQp)
+    return soft
+
+
+def _on_its_loop(runtime: Runtime, action: Callable[[], T]) -> T:
+    """The soft device is for one thread, so have its loop act, and block until it has."""
+    loop = runtime.loop
+    if loop.is_current() or not loop.is_running():
+        return action()
+    outcome: Future[T] = Future()
+
+    def act() -> None:
+        try:
+            outcome.set_result(action())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    loop.call_soon_threadsafe(act)
+    while not wait([outcome], 0.1).done:  # a loop that stops tells nobody
+        if not (loop.is_running() or outcome.done()):
+            raise ValueError("its event loop has stopped")
+    return outcome.result()
+
+
+def _release(soft: SoftQp, count: int | None = None) -> None:
+    if count is None:
+        soft.is_holding = False
+        count = soft.withheld
+    soft.release(count)
 
 
 class Faults:
@@ -34,6 +99,8 @@ class Faults:
 
     Each `qp` is a `QP`, or what runs on one: a `messages.Connection`, an RPC client or
     `rpc.current_connection()`, or a stream, transport or `StreamWriter` from `aiordma.streams`.
+    It can also be any of their listeners, for all the connections that it has now. It may be on
+    another loop, in another thread: the method then blocks until that loop has carried it out.
 
     Raises:
         ValueError: The device is a real one.
@@ -46,12 +113,23 @@ class Faults:
         if not isinstance(context, SoftContext):
             raise ValueError(f"faults need the soft device, and this is {device.name}")
         self._nic = context
+        self._runtime = domain_of(device).runtime
 
-    def _soft(self, qp: object) -> SoftQp:
-        soft = control_of(_qp_under(qp)).handle.target
-        if not isinstance(soft, SoftQp) or self._nic.qps.get(soft.qp_num) is not soft:
-            raise ValueError(f"{qp!r} is closed, or not on this NIC")
-        return soft
+    def _apply(self, target: object, action: Callable[[QP], T]) -> list[T]:
+        """Call `action` for each of the target's QPs, on their loop."""
+        runtime = _runtime_of(target)
+
+        def apply() -> list[T]:
+            if not _is_listener(target):
+                qps = [_qp_under(target)]
+            elif not (qps := _accepted_by(target)):
+                raise ValueError(f"{target!r} has no connection on the soft device")
+            for qp in qps:
+                if not _is_open(qp) or (runtime is self._runtime and _nic_of(qp) is not self._nic):
+                    raise ValueError(f"{target!r} is closed, or not on this NIC")
+            return [action(qp) for qp in qps]
+
+        return _on_its_loop(runtime, apply)
 
     def set_quirks(self, *quirks: Quirk) -> None:
         """Have exactly these quirks from now on, beside those of the device's profile."""
@@ -69,30 +147,32 @@ class Faults:
 
     def hold(self, qp: object) -> None:
         """Keep the QP's completions from its CQ. The work itself goes on."""
-        self._soft(qp).is_holding = True
+        self._hold(qp)
+
+    def _hold(self, target: object) -> list[SoftQp]:
+        def hold(qp: QP) -> SoftQp:
+            _soft(qp).is_holding = True
+            return _soft(qp)
+
+        return self._apply(target, hold)
 
     def held(self, qp: object) -> int:
         """How many completions are being kept back."""
-        return self._soft(qp).withheld
+        return sum(self._apply(qp, lambda one: _soft(one).withheld))
 
     def release(self, qp: object, count: int | None = None) -> None:
         """Let the oldest `count` held completions through; by default all, and stop holding."""
-        soft = self._soft(qp)
-        if count is None:
-            soft.is_holding = False
-            count = soft.withheld
-        soft.release(whole_number("count", count, 0, 1 << 62))
+        count = None if count is None else whole_number("count", count, 0, 1 << 62)
+        self._apply(qp, lambda one: _release(_soft(one), count))
 
     @contextmanager
     def holding(self, qp: object) -> Iterator[None]:
         """`hold` for the length of a `with` block."""
-        soft = self._soft(qp)
-        soft.is_holding = True
+        held, runtime = self._hold(qp), _runtime_of(qp)
         try:
             yield
         finally:
-            soft.is_holding = False
-            soft.release(soft.withheld)
+            _on_its_loop(runtime, lambda: list(map(_release, held)))
 
     def fail(self, qp: object, status: Status, *, nth: int = 1) -> None:
         """Fail the QP's `nth` send, write, read or atomic from now, which breaks the QP.
@@ -102,32 +182,47 @@ class Faults:
         status = Status(whole_number("status", status, min(Status).value, max(Status).value))
         if status is Status.SUCCESS:
             raise ValueError("a failure's status cannot be SUCCESS")
-        soft = self._soft(qp)
-        soft.planned_failures[soft.requests_posted + whole_number("nth", nth, 1, 1 << 62)] = status
+        nth = whole_number("nth", nth, 1, 1 << 62)
+
+        def plan(qp: QP) -> None:
+            _soft(qp).planned_failures[_soft(qp).requests_posted + nth] = status
+
+        self._apply(qp, plan)
 
     def cut(self, qp: object) -> None:
         """End the connection so that both ends notice, as when a process crashes."""
-        for link in self._soft(qp).links:
-            link.cut()
+
+        def cut(qp: QP) -> None:
+            for link in _soft(qp).links:
+                link.cut()
+
+        self._apply(qp, cut)
 
     def silence(self, qp: object) -> None:
         """Lose everything both ways, as when a host loses power. Only a sender notices."""
-        for link in self._soft(qp).links:
-            link.silence()
+
+        def silence(qp: QP) -> None:
+            for link in _soft(qp).links:
+                link.silence()
+
+        self._apply(qp, silence)
 
     def overrun(self, qp: object) -> None:
         """Overrun the QP's CQ, which kills every QP on it."""
-        self._soft(qp)
-        soft = state_of(_qp_under(qp).cq).handle.target
-        assert isinstance(soft, SoftCq)
-        soft.overrun()
+
+        def overrun(qp: QP) -> None:
+            soft = state_of(qp.cq).handle.target
+            assert isinstance(soft, SoftCq)
+            soft.overrun()
+
+        self._apply(qp, overrun)
 
     def remove_device(self) -> None:
         """Unplug the NIC. A device opened after that has been noticed gets a new one.
 
         A listener with no `Device` goes on, as one on a wildcard address does on real verbs.
         """
-        self._nic.events.put((AsyncEvent.DEVICE_FATAL, 0))
+        _on_its_loop(self._runtime, lambda: self._nic.events.put((AsyncEvent.DEVICE_FATAL, 0)))
 
     def limit_locked_memory(self, nbytes: int | str | None) -> None:
         """Refuse regions, CQs and QPs beyond `nbytes` in all. None lifts the limit."""

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
 import pytest
@@ -16,6 +16,7 @@ from .._errors import RdmaError
 from .._runtime import current_runtime, finish_destroying
 from ._faults import Faults
 from ._pairs import connected_pair
+from ._serving import RpcServe
 
 _DEVICE_NAME = pytest.StashKey[str]()
 
@@ -112,6 +113,18 @@ async def _pair_fixture(rdma_device: Device) -> AsyncIterator[tuple[QP, QP]]:
         yield client, server
 
 
+async def _serve_fixture(rdma_device: Device) -> AsyncIterator[RpcServe]:
+    async with AsyncExitStack() as stack:
+        yield RpcServe(stack)
+
+
+_ASYNC_FIXTURES: dict[str, Callable[..., AsyncIterator[Any]]] = {
+    "rdma_device": _device_fixture,
+    "qp_pair": _pair_fixture,
+    "rpc_serve": _serve_fixture,
+}
+
+
 def _copy_of(function: Callable[..., AsyncIterator[Any]]) -> Any:
     """pytest-asyncio marks the very function that it is given as its own."""
 
@@ -124,7 +137,7 @@ def _copy_of(function: Callable[..., AsyncIterator[Any]]) -> Any:
 
 
 def _define_fixtures(loop: str, fixture: Callable[..., Any], **options: str) -> None:
-    for name, function in (("rdma_device", _device_fixture), ("qp_pair", _pair_fixture)):
+    for name, function in _ASYNC_FIXTURES.items():
         name = f"_{name}_{loop}"
         globals()[name] = fixture(_copy_of(function), name=name, **options)
 
@@ -168,6 +181,12 @@ def rdma_device(request: pytest.FixtureRequest) -> Any:
 def qp_pair(request: pytest.FixtureRequest, rdma_device: Device) -> Any:
     """Two connected QPs on `rdma_device`."""
     return _on_the_tests_loop(request, "qp_pair")
+
+
+@pytest.fixture
+def rpc_serve(request: pytest.FixtureRequest, rdma_device: Device) -> Any:
+    """`client = await rpc_serve(server)` serves an `rpc.Server` until the test ends."""
+    return _on_the_tests_loop(request, "rpc_serve")
 
 
 @pytest.fixture
