@@ -3,6 +3,7 @@
 import copy
 import functools
 import logging
+import signal
 
 from .._arguments import duration
 from .._errors import ClosedError, RdmaError
@@ -14,6 +15,7 @@ from ._errors import IS_FULL
 from ._frames import STOPPING
 from ._peer import CleanUps
 from ._session import Connection
+from ._signals import on_signals
 from ._stats import Ledger, Stats
 
 logger = logging.getLogger("aiordma")
@@ -91,6 +93,29 @@ class Listener(Resource):
         await self._changes.until(lambda: self._error or self._is_closed)
         if self._error is not None and not self._is_closed:
             raise copy.copy(self._error)
+
+    async def serve_until_signal(self, *signals: int) -> None:
+        """Wait for one of `signals`, by default SIGINT or SIGTERM, and then `aclose`.
+
+        It handles them only while it waits, so a second one interrupts the stop. It also returns
+        if something else closes the listener. Cancelling ends the wait, or aborts the stop.
+        Do not also give these signals to asyncio's `add_signal_handler`.
+
+        Raises:
+            ConnectionLostError: Its device was removed, so no client can connect any more.
+            RdmaError: This is not the main thread.
+        """
+        self._runtime.reactor.check()
+        is_signalled = False
+
+        def note() -> None:
+            nonlocal is_signalled
+            is_signalled = True
+            self._changes.wake_all()
+
+        with on_signals(self._runtime.loop, signals or (signal.SIGINT, signal.SIGTERM), note):
+            await self._changes.until(lambda: is_signalled or self._error or self._is_closed)
+        await (self.aclose() if is_signalled else self.wait_closed())
 
     def __repr__(self) -> str:
         return f"<RPC listener on {self.host} port {self.port}>"
