@@ -23,7 +23,7 @@ cdef class OpenCall:
 @cython.final
 cdef class Caller:
     cdef public object line, _streams, error, reactor, _stream_line
-    cdef public object on_goodbye, after_end, refusal, goodbye
+    cdef public object on_goodbye, after_end, refusal, goodbye, _last_timeout, _timeout_field
     cdef public Py_ssize_t places
     cdef public Framer framer
     cdef public dict calls, _names
@@ -32,7 +32,7 @@ cdef class Caller:
     cdef public uint64_t _last_id
     cdef public bint _always_yields, has_services
 
-    cpdef bint try_send(self, frame) except -1
+    cpdef bint try_send(self, frame, timeout) except -1
     cpdef new_id(self)
 
     @cython.locals(call=OpenCall)
@@ -40,6 +40,7 @@ cdef class Caller:
 
     cpdef request(self, int kind, call_id, method, args, kwargs)
     cpdef plain_request(self, call_id, method, args, kwargs)
+    cpdef result_of(self, OpenCall call, method, Unpacker unpacker)
     cpdef _free_place(self, OpenCall call)
 
     @cython.locals(call=OpenCall)

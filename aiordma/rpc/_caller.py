@@ -3,11 +3,14 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Mapping
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from .._arguments import duration
 from .._engine import WaitQueue
 from .._errors import ClosedError, ConnectionLostError, PeerClosedError, RdmaError, Reason
+from .._loops import Cancellable
 from .._pipe import Feature, Violation
 from .._pipe.pipe import MessagePipe
 from ._codec import UNTYPED, Malformed, Packer, Unpacker, unpacker_for
@@ -37,6 +40,7 @@ from ._frames import (
     MAX_CALLS,
     MAX_GOODBYE_BYTES,
     MORE,
+    OPTIONS,
     RESULT,
     STOPPING,
     STREAM_WINDOW,
@@ -44,8 +48,10 @@ from ._frames import (
     Attachments,
     CodedError,
     Frame,
+    Options,
     coded_error,
     name_field,
+    options_field,
     parse_error,
 )
 
@@ -57,6 +63,8 @@ E = TypeVar("E", bound=BaseException)
 _REMEMBERED_NAMES = 1024
 _CODED_ERROR = Unpacker(CodedError)
 _get_current = current.get
+_BODY_AT = HEADER.size
+_FLAGGED = {kind: bytes([kind | OPTIONS]) for kind in (CALL, CALL | KEYWORDS)}
 
 
 def with_verdict(error: E, may_have_run: bool) -> E:
@@ -64,6 +72,10 @@ def with_verdict(error: E, may_have_run: bool) -> E:
     if isinstance(error, RdmaError | TimeoutError):
         setattr(error, "safe_to_retry", not may_have_run)  # noqa: B010 (a TimeoutError lacks it)
     return error
+
+
+def late_result(method: str, timeout: float) -> TimeoutError:
+    return TimeoutError(f"{method}() gave no result in {timeout:g} seconds")
 
 
 class OpenCall:
@@ -124,6 +136,8 @@ class Caller:
         self._names: dict[str, bytes] = {}
         self.calls: dict[int, OpenCall] = {}
         self._last_id = 0
+        self._last_timeout: float | None = None
+        self._timeout_field = b""  # the options of a call that has only that timeout
         self.line = WaitQueue(self.reactor)  # callers beyond the server's `max_calls`
         self._streams: set[int] = set()
         self._stream_line = WaitQueue(self.reactor)
@@ -131,10 +145,24 @@ class Caller:
         self.error: RdmaError | None = None
         self.framer = Framer(pipe, self, max_calls=0)  # until the server's welcome
 
-    def try_send(self, frame: Frame) -> bool:
+    def try_send(self, frame: Frame, timeout: float | None) -> bool:
         """Send a request now, if there is a place for it and it need not wait."""
-        has_place = len(self.calls) < self.places and not self.line
-        return has_place and not self._always_yields and self.pipe.try_send(frame)
+        if len(self.calls) >= self.places or self.line or self._always_yields:
+            return False
+        if timeout is not None and self.has_services:
+            if not isinstance(frame, bytes):
+                return False
+            if timeout != self._last_timeout:
+                self._timeout_field = options_field(Options(timeout, timeout, {}, None))
+                self._last_timeout = timeout
+            frame = _FLAGGED[frame[0]] + frame[1:_BODY_AT] + self._timeout_field + frame[_BODY_AT:]
+        return self.pipe.try_send(frame)
+
+    def start_timer(self, call: OpenCall, method: str, timeout: float) -> Cancellable:
+        return self.reactor.loop.call_later(timeout, partial(self._time_out, call, method, timeout))
+
+    def _time_out(self, call: OpenCall, method: str, timeout: float) -> None:
+        self.cancel(call, late_result(method, timeout))
 
     def new_id(self) -> int:
         self.reactor.check()
@@ -228,7 +256,8 @@ class Caller:
 
     def _free_place(self, call: OpenCall) -> None:
         del self.calls[call.id]
-        self.line.wake_one()
+        if self.line:
+            self.line.wake_one()
         if call.items is not None or call.has_input:
             self._free_stream_place(call)
 
@@ -252,6 +281,15 @@ class Caller:
     def _enqueue_cancel(self, call: OpenCall) -> None:
         if not self.reactor.forked:
             self.framer.enqueue(HEADER.pack(CANCEL, call.id), urgent=True)
+
+    def result_of(self, call: OpenCall, method: str, unpacker: Unpacker) -> Any:
+        """Once a call is over: return its value, or raise its error."""
+        if call.result is None:
+            raise call.failure()
+        try:
+            return unpacker.unpack(call.result[0], call.result[1])
+        except Malformed as error:
+            raise self.unusable(method, error) from None
 
     def unusable(self, method: str, error: Malformed) -> RdmaError:
         return RdmaError(f"the result of {method}() is malformed or of the wrong type: {error!r}")
@@ -411,26 +449,25 @@ class MakesCalls:
             TypeError, ValueError: An argument cannot be sent, or they are past `max_size`.
         """
         unpacker = UNTYPED if returns is Any else unpacker_for(returns)
-        frame = None
-        if timeout is None and metadata is None and self._is_direct:
-            call_id = self._caller.new_id()
-            frame = self._caller.plain_request(call_id, method, args, kwargs)
-        if frame is not None:
-            caller = self._caller  # which changes on reconnecting; compiled, only that is typed
-            started = None if self._counters is None else monotonic()
-            is_sent = self._caller.try_send(frame)
-            call = self._caller.new_call(call_id, is_sent)  # while the request is on its way
+        if timeout is not None:
+            timeout = duration("timeout", timeout)
+        caller = self._caller  # which a reconnecting client may replace meanwhile
+        started = None if timeout is None and self._counters is None else monotonic()
+        frame, is_sent = None, False
+        if metadata is None and self._is_direct:
+            call_id = caller.new_id()
+            frame = caller.plain_request(call_id, method, args, kwargs)
+            is_sent = frame is not None and caller.try_send(frame, timeout)
+        if is_sent or (frame is not None and timeout is None):
+            call = caller.new_call(call_id, is_sent)  # while the request is on its way
+            # As only the wait is left, a timer does what would else need a costly timeout block.
+            timer = None if timeout is None else caller.start_timer(call, method, timeout)
             try:
                 if not is_sent:
                     await caller.send_in_turn(call, frame)
                 while not call.is_over:
                     await call.changes.wait()
-                if (result := call.result) is None:
-                    raise call.failure()
-                try:
-                    value = unpacker.unpack(result[0], result[1])
-                except Malformed as malformed:
-                    raise caller.unusable(method, malformed) from None
+                value = caller.result_of(call, method, unpacker)
             except BaseException as error:
                 caller.cancel(call)
                 if not self._route.will_retry(caller, call, error):
@@ -439,7 +476,13 @@ class MakesCalls:
             else:
                 self._count(method, "ok", started)
                 return value
-        return await self._route.call(method, args, kwargs, timeout, metadata, unpacker)
+            finally:
+                if timer is not None:
+                    timer.cancel()
+            frame = None  # sending it may have emptied it
+        request = self._route.request(method, args, kwargs, metadata, unpacker, frame)
+        frame = None  # or a traceback would keep the caller's buffers exported
+        return await request.run(timeout, started)
 
     def _count(self, method: str, outcome: str, started: float | None) -> None:
         if started is not None and self._counters is not None:

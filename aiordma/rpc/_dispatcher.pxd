@@ -51,7 +51,7 @@ cdef class ServedCall:
     cdef public int _kind
     cdef public int64_t _window
     cdef public bint _has_request, _has_slot, _is_sending, _is_cancelled, _reply_is_out
-    cdef public bint _has_expired, _is_cut_short
+    cdef public bint _has_expired, _is_cut_short, _is_stream
 
     cpdef start(self)
     cpdef take(self, Dispatcher dispatcher, int kind, call_id, bytes body, attachments)

@@ -108,7 +108,8 @@ class Handlers:
 
     def release(self) -> None:
         self.free += 1
-        self.line.wake_one()
+        if self.line:
+            self.line.wake_one()
 
     def make_spare(self) -> None:
         if self.spare is None and not self.is_stopping:
@@ -325,7 +326,7 @@ class ServedCall:
     ) -> None:
         self._dispatcher, self._kind, self._id = dispatcher, kind, call_id
         self._body, self._attachments = body, attachments
-        self._has_request = True
+        self._has_request, self._is_stream = True, kind & ~KEYWORDS == STREAM
         self._arrival = None if self._handlers.counters is None else monotonic()
         if self.task is None:
             self.start()
@@ -370,11 +371,11 @@ class ServedCall:
             method = self._method = self._find_method()
             if handlers.interceptors:
                 result = await self._intercept(method)
-            elif method.is_stream:
+            elif self._is_stream:
                 await self._stream(self._invoke(method))
             else:
                 result = await self._invoke(method)
-            if not method.is_stream:
+            if not self._is_stream:
                 frame: Frame = dispatcher.packer.frame(RESULT, self._id, b"", result)
             elif self._is_cut_short:
                 return
@@ -462,7 +463,7 @@ class ServedCall:
         if method is None:
             name = self._body[1:name_ends].decode(errors="replace")
             raise Refusal(UNKNOWN_METHOD, f"there is no method {name!r}")
-        if method.is_stream != (self._kind & ~KEYWORDS == STREAM):
+        if method.is_stream is not self._is_stream:
             cure = "client.stream" if method.is_stream else "client.call"
             raise Refusal(INVALID_CALL, f"{method.name}() must be called with {cure}()")
         self._body = body[name_ends:size]

@@ -6,10 +6,9 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from .._arguments import duration
 from .._errors import ClosedError, RdmaError, UnsupportedError
-from ._caller import Caller, OpenCall, with_verdict
-from ._codec import Malformed, Unpacker
+from ._caller import Caller, OpenCall, late_result, with_verdict
+from ._codec import Unpacker
 from ._context import Call, current, intercept
 from ._errors import outcome_at_client
 from ._frames import (
@@ -50,6 +49,7 @@ class Request:
         kwargs: Mapping[str, Any] | None,
         metadata: Mapping[str, str] | None,
         unpacker: Unpacker,
+        frame: Frame | None = None,
     ) -> None:
         """Raises `TypeError` or `ValueError` for what cannot be sent."""
         caller = self.caller = route.caller
@@ -68,7 +68,7 @@ class Request:
         self._upload: Upload | None = None
         self._frame: Frame | None
         try:
-            self._frame = caller.request(kind, 0, method, args, kwargs)
+            self._frame = frame or caller.request(kind, 0, method, args, kwargs)
         except TypeError:
             self._input_at = find_source(args, kwargs)
             if self._input_at is None:
@@ -98,13 +98,13 @@ class Request:
         self._source = kwargs[at]
         return args, {**kwargs, at: None}
 
-    async def run(self, timeout: float | None = None) -> Any:
+    async def run(self, timeout: float | None = None, started: float | None = None) -> Any:
         """Make the call, and return its result. A stream's result is None."""
-        counters, started, outcome = self._route.ledger.counters, monotonic(), "ok"
+        counters, started, outcome = self._route.ledger.counters, started or monotonic(), "ok"
         try:
             if timeout is None:
                 return await self._intercepted()
-            return await self._within(duration("timeout", timeout), started)
+            return await self._within(timeout, started)
         except BaseException as error:
             with_verdict(error, self.may_have_run)
             outcome = "timeout" if self.has_timed_out else outcome_at_client(error)
@@ -119,7 +119,7 @@ class Request:
         self._deadline = expiry if self._deadline is None else min(expiry, self._deadline)
         is_ours = True
         try:
-            async with self.caller.reactor.loop.timeout(timeout):
+            async with self.caller.reactor.loop.timeout(expiry - monotonic()):
                 try:
                     return await self._intercepted()
                 except TimeoutError:  # an interceptor's, the input's or the server's
@@ -128,8 +128,7 @@ class Request:
         except TimeoutError:
             if not is_ours:
                 raise
-            message = f"{self.method}() gave no result in {timeout:g} seconds"
-            raise TimeoutError(message) from self._route.obstacle()
+            raise late_result(self.method, timeout) from self._route.obstacle()
 
     def release(self) -> None:
         """Drop the arguments, or a traceback would keep the caller's buffers exported."""
@@ -186,14 +185,9 @@ class Request:
                 await upload.stop()
         if upload is not None and upload.error is not None:
             raise upload.error
-        if call.error is not None:
-            raise call.failure()
-        if call.result is None:
+        if self.items is not None and call.error is None:
             return None
-        try:
-            return self.unpacker.unpack(*call.result)
-        except Malformed as error:
-            raise caller.unusable(self.method, error) from None
+        return caller.result_of(call, self.method, self.unpacker)
 
     def _check(self, caller: Caller) -> None:
         """Raise unless it can be sent on that connection, as the interceptors have left it."""

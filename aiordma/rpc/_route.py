@@ -1,13 +1,13 @@
 """What lies between a client and its connection."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._errors import ClosedError
 from ._caller import Caller, OpenCall
 from ._codec import Unpacker
 from ._context import Interceptor
-from ._frames import CALL
+from ._frames import CALL, Frame
 from ._peer import CleanUps
 from ._request import Request
 from ._stats import Ledger
@@ -40,17 +40,17 @@ class Route:
     def open_calls(self) -> int:
         return len(self.caller.calls)
 
-    def call(
+    def request(
         self,
         method: str,
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any] | None,
-        timeout: float | None,
         metadata: Mapping[str, str] | None,
         unpacker: Unpacker,
-    ) -> Awaitable[Any]:
-        """Any call that `MakesCalls` does not make itself."""
-        return Request(self, CALL, method, args, kwargs, metadata, unpacker).run(timeout)
+        frame: Frame | None,
+    ) -> Request:
+        """For a call that `MakesCalls` does not make itself. It may have packed it already."""
+        return Request(self, CALL, method, args, kwargs, metadata, unpacker, frame)
 
     def will_retry(self, caller: Caller, call: OpenCall, error: BaseException) -> bool:
         """Whether a call that has failed should be made again, on the next connection."""

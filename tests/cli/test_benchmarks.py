@@ -42,6 +42,11 @@ def test_null(tmp_path):
     assert 0 < figures["doorbells", "write_many-pages"] < 0.1
 
 
+@pytest.mark.rdma_core
+def test_calls(tmp_path):
+    assert {("call", "plain"), ("call", "counted")} <= set(measured(tmp_path, "calls.py"))
+
+
 @pytest.mark.soft
 def test_soft(tmp_path):
     assert set(measured(tmp_path, "soft.py")) == {("round-trip", "qp"), ("round-trip", "tcp")}

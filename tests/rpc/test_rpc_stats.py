@@ -77,6 +77,7 @@ async def test_calls_are_counted_by_method_and_outcome(serve):
     assert 0.05 < stats.quantile(1) <= 2.5 * stats.seconds
 
 
+@pytest.mark.soft
 @pytest.mark.one_loop
 async def test_totals_outlast_their_connections(serve):
     async with serve(echo, client={"reconnect": True}) as (client, listener):
