@@ -56,6 +56,11 @@ class QpPool:
         self._groups: list[_Group] = []
         self._joining = Lock(current_runtime().reactor)
 
+    @property
+    def pinned_bytes(self) -> int:
+        """The buffers of its SRQs, which no QP counts as its own."""
+        return sum(one.srq.depth * one.srq.recv_size for one in self._groups)
+
     async def create_qp(
         self, device: "Device", domain: Domain, settings: QPSettings, port: int
     ) -> QP:
@@ -116,8 +121,7 @@ class QpPool:
         if size < 2:
             return None
         depth = spare + size // 2
-        pinned = sum(one.srq.depth * one.srq.recv_size for one in self._groups)
-        is_ample = limit is None or pinned + depth * BLOCK_BYTES <= limit // 4
+        is_ample = limit is None or self.pinned_bytes + depth * BLOCK_BYTES <= limit // 4
         for recv_size in [BLOCK_BYTES] * is_ample + [settings.recv_size]:
             with suppress(RdmaError, ValueError), ExitStack() as undo:
                 srq = await create_srq(device, domain, depth, recv_size)

@@ -29,6 +29,7 @@ class PipeListener(Resource):
         super().__init__(current_runtime())
         self.acceptor = Acceptor[MessagePipe](self._runtime, handshake_timeout)
         self.reason_to_reject: Callable[[], str | None] = lambda: None
+        self.pool = QpPool()
         self.host, self.port = "", 0
         self._settings = settings
         self._handshake_timeout = handshake_timeout
@@ -94,7 +95,7 @@ async def bind(
     """Start listening. The caller must close the listener. Cancelling leaves nothing."""
     listener = PipeListener(settings, duration("handshake_timeout", handshake_timeout))
     try:
-        qp_settings, pool = QPSettings.of(settings.qp), QpPool()
+        qp_settings, pool = QPSettings.of(settings.qp), listener.pool
         listener.start(
             await bind_for_qps(host, port, device, qp_settings, backlog, listener.screen, pool)
         )

@@ -71,7 +71,8 @@ class Listener(Resource):
 
     def stats(self) -> Stats:
         """Its counters, for all its clients so far. Those of calls need `count_calls`."""
-        return self._ledger.stats(sum(len(client.unanswered) for client in self._clients))
+        open_calls = sum(len(client.unanswered) for client in self._clients)
+        return self._ledger.stats(open_calls, self._listener.pool.pinned_bytes)
 
     async def aclose(self, *, grace: float | None = None) -> None:
         """Stop: refuse new calls, let running ones finish for `grace` seconds, cancel the rest.

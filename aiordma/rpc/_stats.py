@@ -106,8 +106,10 @@ class Ledger:
             del self._pipes[pipe]
             self._ended.update(pipe.counters())
 
-    def stats(self, open_calls: int) -> Stats:
+    def stats(self, open_calls: int, shared_bytes: int = 0) -> Stats:
+        """`shared_bytes` are pinned for several connections together."""
         totals = self._ended.copy()
+        totals["pinned_bytes"] += shared_bytes
         for pipe in self._pipes:
             totals.update(pipe.counters())
         tallies = {} if self.counters is None else self.counters.tallies

@@ -50,6 +50,7 @@ async def test_a_handler_sees_its_call(serve):
 
 
 @pytest.mark.one_loop
+@pytest.mark.soft
 async def test_metadata_has_a_limit(serve):
     async with serve(describe) as (client, _):
         most = {f"{number:03}": "x" * 61 for number in range(128)}
@@ -66,6 +67,7 @@ async def test_metadata_has_a_limit(serve):
 
 
 @pytest.mark.one_loop
+@pytest.mark.soft
 async def test_a_timeout_does_not_make_a_call_too_large(serve):
     async with serve(describe, max_size=4096) as (client, _):
         await client.call("describe", bytes(4096 - 22), timeout=500)
@@ -135,6 +137,7 @@ async def test_the_server_cancels_at_the_deadline_if_its_client_cannot(serve, rd
 
 
 @pytest.mark.one_loop
+@pytest.mark.soft
 async def test_the_frames_are_as_specified(serve):
     def request(call_id, name, options):
         field = frames.COUNT.pack(len(options)) + options
@@ -187,6 +190,7 @@ async def test_an_expected_error_has_a_code_and_details_and_is_not_logged(serve,
 
 
 @pytest.mark.one_loop
+@pytest.mark.soft
 async def test_other_errors_have_no_code(serve, caplog):
     async def unsendable():
         raise rpc.Error("a", details=object())
@@ -295,6 +299,7 @@ async def test_an_interceptor_can_refuse_retry_and_replace(serve):
 
 
 @pytest.mark.one_loop
+@pytest.mark.soft
 async def test_with_a_released_peer(serve, as_released, caplog):
     async with serve(describe, missing) as (client, _):
         assert await client.call("describe", timeout=500, metadata={}) == await client.call(

@@ -41,6 +41,7 @@ async def test_an_iterator_is_sent_as_a_stream(serve):
         assert echoed == [array.sum() for array in arrays]
 
 
+@pytest.mark.soft
 async def test_a_conversation(serve):
     async def questions():
         for number in range(20):
@@ -81,6 +82,7 @@ async def test_the_handler_sets_the_pace_and_may_stop_early(serve):
             await anext(kept[0])
 
 
+@pytest.mark.soft
 async def test_a_failed_input_cancels_its_handler(serve):
     async def broken():
         yield 1
@@ -105,6 +107,7 @@ async def test_a_failed_input_cancels_its_handler(serve):
 
 
 @pytest.mark.one_loop
+@pytest.mark.soft
 async def test_wrong_inputs(serve, caplog):
     async def again(call, proceed):
         await proceed()

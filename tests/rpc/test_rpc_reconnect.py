@@ -104,6 +104,7 @@ async def test_a_lost_or_evicted_client_knows_which_calls_are_in_doubt(ending):
     assert (r"'too\ngreedy'" in str(caught.value)) == (ending == "evict")
 
 
+@pytest.mark.soft
 async def test_what_a_stopping_server_says():
     outcomes = []
     async with serving() as service, rpc.connect("127.0.0.1", service.port) as client:
@@ -126,6 +127,7 @@ async def test_what_a_stopping_server_says():
 
 
 @pytest.mark.one_loop
+@pytest.mark.soft
 async def test_a_call_is_in_doubt_if_any_attempt_ran(serve):
     async def again(call, proceed):
         await proceed()
@@ -177,6 +179,7 @@ async def test_calls_move_to_the_new_server_while_the_old_one_finishes(request, 
         assert region.closed
 
 
+@pytest.mark.soft
 async def test_calls_and_streams_wait_for_a_server_within_their_timeouts():
     async def collect():
         return [item async for item in client.stream("each", iter([1, 2]))]
@@ -203,6 +206,7 @@ async def test_calls_and_streams_wait_for_a_server_within_their_timeouts():
 
 
 @pytest.mark.one_loop
+@pytest.mark.soft
 async def test_a_wrong_secret_fails_the_waiting_calls_and_the_next_tries_again():
     async with serving(secret="a") as old:
         client = await rpc.connect("127.0.0.1", old.port, reconnect=True, secret="a")

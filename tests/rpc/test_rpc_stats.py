@@ -95,6 +95,16 @@ async def test_totals_outlast_their_connections(serve):
     assert listener.stats().bytes_received == client.stats().bytes_sent
 
 
+@pytest.mark.soft
+@pytest.mark.one_loop
+@pytest.mark.needs("shared_receive_queues", "rnr_retries")
+async def test_a_listener_counts_the_memory_that_its_clients_share(serve, rdma_device, monkeypatch):
+    monkeypatch.setattr("aiordma._core.qp_pool.UNPOOLED", 0)
+    async with serve(echo, device=rdma_device) as (_, listener):
+        own = listener.connections[0].stats().pinned_bytes
+        assert listener.stats().pinned_bytes > own + (128 << 10)
+
+
 def test_names_and_codes_cannot_grow_without_limit():
     counters = _counters.Counters()
     for number in range(2000):
