@@ -16,6 +16,7 @@ from ._cm import ConnectRequest, Listener, connect, listen
 from ._core import (
     CQ,
     QP,
+    SRQ,
     CQStats,
     Device,
     DeviceInfo,
@@ -45,6 +46,7 @@ from ._errors import (
 __all__ = [
     "CQ",
     "QP",
+    "SRQ",
     "Access",
     "CQStats",
     "Capabilities",

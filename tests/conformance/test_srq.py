@@ -218,6 +218,7 @@ async def test_wrong_arguments():
         aiordma.open_device() as other,
         device.create_srq(depth=4, recv_size="1k") as srq,
     ):
+        assert isinstance(srq, aiordma.SRQ)
         assert (srq.depth, srq.recv_size, srq.device) == (4, 1024, device)
         for options in {"depth": 0}, {"depth": 1 << 20}, {"recv_size": 0}:
             with pytest.raises(ValueError, match=next(iter(options))):
