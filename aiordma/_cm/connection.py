@@ -155,6 +155,7 @@ class CmConnection:
         try:
             return await self._dispatcher.runtime.workers.run(self._dispatcher.lane, function)
         except OSError:
+            self._dispatcher.read_events()  # the peer may have left, which explains more
             self.raise_if_ended()
             raise
 

@@ -71,7 +71,7 @@ class CmDispatcher:
         self.waiting_lane = Lane.WAITING if driver.blocks else Lane.INLINE
         self.ids: dict[CmId, Id] = {}
         self.users: set[Id] = set()  # also those that are being created
-        runtime.loop.add_reader(channel.target.fd, self._read_events)
+        runtime.loop.add_reader(channel.target.fd, self.read_events)
         # Watch for removals even with no connection: through librdmacm, a listener holds its
         # device open.
         self._removals = driver.watch_removals(runtime.loop, lambda _: None)
@@ -88,7 +88,7 @@ class CmDispatcher:
             if self._removals is not None:
                 self._removals.cancel()
 
-    def _read_events(self) -> None:
+    def read_events(self) -> None:
         # One at a time: an event fetched ahead could be for an id that an earlier one destroys.
         for _ in range(EVENTS_PER_TURN):
             if not self.users or (event := self.channel.target.get_event()) is None:

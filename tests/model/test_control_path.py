@@ -210,3 +210,23 @@ def test_other_threads_run_during_each_control_verb():
     """
     verbs = on_model(snippet).split()
     assert {"ibv_modify_qp", "ibv_destroy_qp", "ibv_dereg_mr", "rdma_destroy_id"} <= set(verbs)
+
+
+def test_a_client_that_gives_up_while_it_is_being_accepted_is_no_fault_of_the_server():
+    snippet = """
+        async def until(name, count):
+            while model_nic.counters()[name] != count:
+                await asyncio.sleep(0)
+
+        async with aiordma.listen("localhost", 0) as listener:
+            with model_nic.held("rdma_accept"):
+                connecting = asyncio.create_task(aiordma.connect("localhost", listener.port))
+                await until("blocked_calls", 1)
+                # So the accept fails before the loop has read the event that says why.
+                fd = listener._listener._ids[0].dispatcher.channel.target.fd
+                asyncio.get_running_loop().remove_reader(fd)
+                connecting.cancel()
+                await until("cm_ids", 2)
+            await until("qps", 0)
+    """
+    on_model(snippet)  # which fails if anything is logged
