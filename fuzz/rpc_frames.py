@@ -72,6 +72,9 @@ def test_one_input(raw: bytes) -> None:
         return
     with suppress(Violation):
         assert "\n" not in str(frames.parse_error(body))
+    with suppress(Violation):
+        options, _ = frames.split_options(body)
+        assert options.timeout is None or options.timeout >= 0
     for has_keywords in False, True:
         with suppress(Refusal):
             METHOD.arguments(body, attachments, has_keywords)
