@@ -18,6 +18,7 @@ nav:
       - memory.md
       - messages.md
       - rpc.md
+      - tensors.md
       - services.md
       - streams.md
       - dask.md

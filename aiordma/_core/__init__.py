@@ -14,6 +14,7 @@ from .qp_control import QpControl, aclose_links
 from .qp_pool import QpPool
 from .qp_setup import create_qp
 from .region import Region
+from .region_set import RegionSet, register_spans
 from .srq import SRQ, SrqState
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "QpControl",
     "QpPool",
     "Region",
+    "RegionSet",
     "SrqState",
     "TransportOptions",
     "aclose_links",
@@ -51,6 +53,7 @@ __all__ = [
     "open_device",
     "open_on",
     "port_addresses",
+    "register_spans",
     "removal_error",
     "state_of",
 ]

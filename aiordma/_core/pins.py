@@ -160,6 +160,10 @@ class Pin:
         return [mr.lkey for mr in self._registrations.mrs]
 
     @property
+    def rkeys(self) -> list[int]:
+        return [mr.rkey for mr in self._registrations.mrs]
+
+    @property
     def moved(self) -> dict[int, int]:
         """By a span's index, how far away the bounce buffer is that stands in for it."""
         return self._registrations.moved
@@ -230,6 +234,9 @@ class Pins:
 
     async def for_region(self, span: Span, access: int) -> Pin:
         return await self._register(self._new([span], access), self.users_lane, False)
+
+    async def for_regions(self, spans: list[Span], access: int) -> Pin:
+        return await self._register(self._new(spans, access), self.users_lane, False)
 
     def for_pool(self, pool: memoryview) -> Pin:
         """A QP's own buffers. The caller registers it, with the QP's other blocking calls."""

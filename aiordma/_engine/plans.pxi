@@ -47,7 +47,7 @@ cdef inline Piece* add_slice(Work work, RegionSlice part) except NULL:
     work.is_zero_copy = work.exposes_memory = True
     work.hold_region(memory)
     if needs_own_pin(work, memory) and part.length:
-        piece.span = work.cover(memory, part.addr, part.length)
+        piece.span = work.cover(memory, memory, part.addr, part.length)
     return piece
 
 
@@ -186,6 +186,9 @@ cdef Work plan_closing_read(QueuePair qp):
 
 
 async def transfer_many(QueuePair qp, int opcode, pairs):
+    if type(pairs) is Strided:
+        await transfer_strided(qp, opcode, <Strided>pairs)
+        return
     cdef Work work = new_work(qp, opcode, None)
     cdef Py_ssize_t buffers = 0
     if type(pairs) is Pages:

@@ -135,13 +135,13 @@ cdef class Work(Waiter):
         self.spans.append((addr, length, owner))
         return len(self.spans)
 
-    cdef int cover(self, Memory memory, uint64_t addr, uint64_t length) except -1:
-        """Add these bytes to the region's span, making one if needed. Return its number."""
+    cdef int cover(self, key, Memory memory, uint64_t addr, uint64_t length) except -1:
+        """Add these bytes to the span for `key`, making one if needed. Return its number."""
         if self.sinks is None:
             self.sinks = {}
-        if memory not in self.sinks:
-            self.sinks[memory] = self.add_span(addr, length, memory._owner)
-        cdef int span = self.sinks[memory]
+        if key not in self.sinks:
+            self.sinks[key] = self.add_span(addr, length, memory._owner)
+        cdef int span = self.sinks[key]
         start, size, owner = self.spans[span - 1]
         if addr < start or addr + length > start + size:
             first = min(addr, start)

@@ -13,6 +13,7 @@ from msgspec.msgpack import Decoder, Encoder, Ext
 from .._engine import RegionSlice, RemoteRegion, byte_view, plain_view
 from .._errors import UnsupportedError
 from .._pipe import Feature, too_large
+from ..tensors import RemoteTensorSet, TensorSet
 from . import _arrays, _tensors
 from ._frames import HEADER, MAX_ATTACHMENTS, Attachments, Frame, with_attachments
 
@@ -21,6 +22,7 @@ REMOTE_REGION = 1
 ARRAY = 2
 BUFFER = 3
 TENSOR = 4
+REMOTE_TENSOR_SET = 5
 
 INLINE_ARRAY_BYTES = 1024
 INLINE_BUFFER_BYTES = 16 << 10
@@ -143,6 +145,11 @@ class Packer:
             return plain
         if _tensors.is_tensor(value):
             return self._encode_tensor(value)
+        if isinstance(value, RemoteTensorSet):
+            self._need_tensors(value)
+            return Ext(REMOTE_TENSOR_SET, value.to_bytes())
+        if isinstance(value, TensorSet):
+            raise TypeError("a TensorSet cannot be sent. Send its .remote, or the tensors")
         raise TypeError(
             f"a {type(value).__name__} cannot be sent. Use plain values, dataclasses, "
             "msgspec Structs, buffers, arrays, tensors or RemoteRegions"
@@ -159,7 +166,7 @@ class Packer:
         if Feature.TENSORS not in self._features:
             raise UnsupportedError(
                 f"the peer's aiordma is too old to receive this {type(value).__name__}. "
-                "Upgrade it, or send a NumPy array of a standard dtype."
+                "Upgrade it, or send NumPy arrays of standard dtypes."
             )
 
     def _place(self, data: memoryview) -> memoryview | int:
@@ -183,6 +190,8 @@ class Extensions:
         if code == ARRAY:
             description, shape, where = _array_decoder.decode(data)
             return _arrays.put_together(description, shape, self._bytes_at(where))
+        if code == REMOTE_TENSOR_SET:
+            return RemoteTensorSet.from_bytes(data)
         if code == TENSOR:
             library, dtype, shape, where = _tensor_decoder.decode(data)
             return _tensors.put_together(library, dtype, shape, self._bytes_at(where))
@@ -279,7 +288,9 @@ def _check_receivable(info: object, seen: set[int]) -> None:
     if isinstance(info, msgspec.inspect.DictType) and _is_map(info.key_type):
         raise TypeError("a dict whose keys have fields cannot be received; send a list of pairs")
     if isinstance(info, msgspec.inspect.CustomType):
-        if info.cls not in (RemoteRegion, object) and not _is_array_class(info.cls):
+        if info.cls not in (RemoteRegion, RemoteTensorSet, object) and not _is_array_class(
+            info.cls
+        ):
             raise TypeError(f"a {info.cls.__name__} cannot be received")
     elif isinstance(info, msgspec.inspect.Type | msgspec.inspect.Field | tuple):
         seen.add(id(info))

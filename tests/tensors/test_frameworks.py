@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import ALL_ACCESS
 
-from aiordma import rpc
+from aiordma import Access, rpc, tensors
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.anyio, pytest.mark.one_loop]
 
@@ -119,3 +119,37 @@ async def test_jax_never_rounds_what_arrives(jax, serve):
         precise = jax.numpy.asarray(np.array([1 + 2.0**-40]))
     async with serve(echo) as client:
         assert float((await client.call("echo", precise))[0]) == 1 + 2.0**-40
+
+
+async def test_a_models_weights_are_pulled_in_place(torch, qp_pair):
+    def model():
+        layers = torch.nn.Sequential(
+            torch.nn.Embedding(20, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 20)
+        )
+        layers[2].weight = layers[0].weight
+        layers.register_buffer("scales", torch.rand(4, 6).to(torch.float8_e4m3fn).T)
+        return layers.eval()
+
+    (a, b), trained, served = qp_pair, model(), model()
+    async with (
+        tensors.register(b.device, trained.state_dict(), access=ALL_ACCESS) as theirs,
+        tensors.register(a.device, served.state_dict(keep_vars=True)) as mine,
+    ):
+        await mine.pull(a, theirs.remote)
+    assert torch.equal(served(torch.arange(20)), trained(torch.arange(20)))
+    assert bytes_of(torch, served.scales) == bytes_of(torch, trained.scales)
+
+
+async def test_each_library_names_a_dtype_alike(torch, jax, qp_pair):
+    a, b = qp_pair
+    arrays = {name: np.arange(6).astype(name) for name in DTYPES}
+    targets = {name: torch.zeros(2, dtype=getattr(torch, name)) for name in DTYPES}
+    for sources in arrays, {name: jax.numpy.asarray(one) for name, one in arrays.items()}:
+        async with (
+            tensors.register(b.device, sources, access=Access.REMOTE_READ) as theirs,
+            tensors.register(a.device, targets) as mine,
+        ):
+            await mine.pull(a, theirs.remote.pages(torch.tensor([5, 2])))
+        for name, target in targets.items():
+            assert bytes_of(torch, target) == arrays[name][[5, 2]].tobytes()
+            target.zero_()

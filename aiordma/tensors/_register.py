@@ -1,0 +1,152 @@
+"""Finding the memory of a set of tensors, and registering it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .._core import Device, domain_of, register_spans
+from .._drivers import Access
+from .._engine import Reactor, address_of, dtype_of, next_turn, plain_view
+from .._errors import UnsupportedError
+from .._runtime import factory
+from ._description import DTYPE, MAX_TENSORS
+from ._layout import Axis, Form, Layout, quoted
+from ._sets import Registration, TensorSet
+
+EXPORTS_PER_TURN = 64  # torch takes some 10 microseconds for each
+MERGES_PER_TURN = 1024
+LOCAL_ONLY = Access(0)
+
+
+@factory  # type: ignore[type-var]  # a TensorSet closes as a Resource does, but has views
+async def register(
+    device: Device, tensors: Mapping[Any, Any] | Iterable[Any], *, access: Access = LOCAL_ONLY
+) -> TensorSet:
+    """Register tensors where they are. Memory that several of them share is pinned once.
+
+    Cancelling waits for the registration to finish, and undoes it.
+
+    Args:
+        device: That of the connections which will move them.
+        tensors: By name, as in a state dict; or a list, whose names are `"0"`, `"1"` and so on.
+            Each is a DLPack tensor, a NumPy array or a buffer, with any strides.
+        access: `REMOTE_READ` lets a peer `pull` from the set, and `REMOTE_WRITE` lets it `push`.
+
+    Raises:
+        TypeError, ValueError: One is no tensor, or is read-only with write access asked for.
+        UnsupportedError: One is in a GPU's memory.
+        RdmaError: They cannot be pinned, most often for the locked-memory limit.
+        ClosedError: The device is closed.
+    """
+    if not isinstance(device, Device):
+        raise TypeError(f"expected a Device, such as conn.device, not {type(device).__name__}")
+    domain = domain_of(device)
+    domain.check_usable()
+    reactor = domain.runtime.reactor
+    names, values = _names_and_values(tensors)
+    found = _Found()
+    for place, value in enumerate(values):
+        if place % EXPORTS_PER_TURN == 0:
+            await next_turn(reactor)
+        try:
+            found.add(names[place], value)
+        except (TypeError, ValueError, UnsupportedError) as error:
+            kind = next(
+                k for k in (TypeError, ValueError, UnsupportedError) if isinstance(error, k)
+            )
+            raise kind(f"cannot register {quoted(names[place])}: {error}") from None
+    if found.read_only is not None and access & (Access.REMOTE_WRITE | Access.LOCAL_WRITE):
+        raise ValueError(f"{quoted(found.read_only)} is read-only, so it cannot have {access!r}")
+    spans, span_of = await found.spans(reactor)
+    regions = await register_spans(device, spans, access, readonly=found.read_only is not None)
+    # An empty tensor has no memory, and its span is the -1st.
+    rkeys = list(map([*regions.rkeys, 0].__getitem__, span_of))
+    lkeys = list(map([*regions.lkeys, 0].__getitem__, span_of))
+    layout = Layout(names, found.forms, found.form_of, found.addrs, rkeys, lkeys)
+    return TensorSet(Registration(regions, found.read_only), layout)
+
+
+def _names_and_values(tensors: Any) -> tuple[list[str], list[Any]]:
+    if isinstance(tensors, Mapping):
+        names, values = list(map(str, tensors)), list(tensors.values())
+    elif isinstance(tensors, Iterable) and not (
+        hasattr(tensors, "shape") or isinstance(tensors, str | bytes | bytearray)
+    ):
+        values = list(tensors)
+        names = list(map(str, range(len(values))))
+        if values and all(type(one) is tuple and len(one) == 2 for one in values):
+            # As from `named_parameters()`.
+            names, values = [str(name) for name, _ in values], [value for _, value in values]
+    else:
+        raise TypeError(
+            f"expected a mapping or a list of tensors, not {type(tensors).__name__}. "
+            "Put a single tensor in a list; for a model, pass its state_dict()"
+        )
+    if len(names) > MAX_TENSORS:
+        raise ValueError(f"a set has at most {MAX_TENSORS} tensors, not {len(names)}")
+    if len(set(names)) < len(names) or b"\0" in "".join(names).encode():
+        raise ValueError("the tensors' names must differ, and contain no NUL")
+    return names, values
+
+
+class _Found:
+    """The tensors so far, in the columns of a `Layout`.
+
+    Attributes:
+        read_only: The name of the first that is.
+    """
+
+    def __init__(self) -> None:
+        self.forms: list[Form] = []
+        self.form_of: list[int] = []
+        self.addrs: list[int] = []
+        self.read_only: str | None = None
+        self._views: list[memoryview] = []
+        self._starts: list[int] = []
+        self._numbers: dict[object, int] = {}  # of the forms
+        self._extents: list[tuple[int, int]] = []  # each form's lowest offset, and its size
+
+    def add(self, name: str, tensor: object) -> None:
+        view = plain_view(tensor)
+        key = dtype_of(tensor, view), view.itemsize, view.shape or (), view.strides or ()
+        number = self._numbers.get(key)
+        if number is None:
+            number = self._numbers[key] = len(self.forms)
+            self._add_form(*key)
+        if view.readonly and view.nbytes and self.read_only is None:
+            self.read_only = name
+        self.form_of.append(number)
+        self.addrs.append(addr := address_of(view) if view.nbytes else 0)
+        self._starts.append(addr + self._extents[number][0])
+        self._views.append(view)
+
+    def _add_form(
+        self, dtype: str, itemsize: int, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> None:
+        if not (itemsize and DTYPE.fullmatch(dtype)):
+            raise TypeError(f"its dtype {dtype} cannot be described; pass a view of it as uint8")
+        form = Form(dtype, itemsize, tuple(map(Axis, shape, strides)))
+        reaches = [(axis.size - 1) * axis.stride for axis in form.axes]
+        lowest, size = sum(min(one, 0) for one in reaches), sum(map(abs, reaches)) + itemsize
+        self.forms.append(form)
+        self._extents.append((lowest, size) if form.nbytes else (0, 0))
+
+    async def spans(self, reactor: Reactor) -> tuple[list[tuple[int, int, Any]], list[int]]:
+        """The memory to register, merged where tensors overlap or touch; and each one's span."""
+        spans: list[tuple[int, int, Any]] = []
+        span_of = [-1] * len(self.addrs)
+        await next_turn(reactor)
+        for done, place in enumerate(sorted(range(len(span_of)), key=self._starts.__getitem__)):
+            if done % MERGES_PER_TURN == 0:
+                await next_turn(reactor)
+            start, size = self._starts[place], self._extents[self.form_of[place]][1]
+            if not size:
+                continue
+            if spans and start <= spans[-1][0] + spans[-1][1]:
+                first, length, views = spans[-1]
+                spans[-1] = first, max(length, start + size - first), views
+                views.append(self._views[place])
+            else:
+                spans.append((start, size, [self._views[place]]))
+            span_of[place] = len(spans) - 1
+        self._views.clear()
+        return spans, span_of

@@ -1,0 +1,230 @@
+"""A set of registered tensors, and a peer's."""
+
+from collections import Counter
+from collections.abc import Awaitable, Iterable, Iterator
+from types import TracebackType
+from typing import Any, NamedTuple, NoReturn, Protocol, Self
+
+from .._core import Device, RegionSet, domain_of
+from .._drivers import Access
+from .._engine import byte_view
+from .._errors import ClosedError
+from ._description import Description, pack, parse
+from ._layout import Layout, quoted
+from ._plan import plan
+
+
+class Carrier(Protocol):
+    """A QP, a message connection, or either end of an RPC connection."""
+
+    def read_many(self, pairs: Any) -> Awaitable[None]: ...
+
+    def write_many(self, pairs: Any) -> Awaitable[None]: ...
+
+
+class Registration(NamedTuple):
+    """What a `TensorSet` shares with its views."""
+
+    regions: RegionSet
+    read_only: str | None  # the name of a tensor that is, which makes the whole set so
+
+
+class NamedTensors:
+    """What both kinds of set have. A view copies no data, and views can be taken of views."""
+
+    _layout: Layout
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The tensors' names, in order. Iterating gives these too."""
+        return tuple(self._layout.names)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Each tensor's shape, by name."""
+        return self._by_name([form.shape for form in self._layout.forms])
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        """Each tensor's dtype, such as `"bfloat16"`, by name."""
+        return self._by_name([form.dtype for form in self._layout.forms])
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all the tensors' elements."""
+        uses = Counter(self._layout.form_of)
+        return sum(self._layout.forms[form].nbytes * count for form, count in uses.items())
+
+    def subset(self, names: Iterable[str | int]) -> Self:
+        """A view of those tensors. Raises `ValueError` for a name that the set lacks."""
+        return self._view(self._layout.subset(names))
+
+    def pages(self, numbers: Any, dim: int = 0) -> Self:
+        """A view of those indices along `dim` of every tensor, in that order, as `index_select`.
+
+        `numbers` is any sequence, array or tensor of integers, and is copied. Raises `ValueError`
+        if one is negative or past the end, or a tensor has no such dimension.
+        """
+        return self._view(self._layout.pages(numbers, dim))
+
+    def narrow(
+        self, dim: int, start: int, length: int, *, names: Iterable[str | int] | None = None
+    ) -> Self:
+        """A view of `length` indices from `start` along `dim` of every tensor, as `torch.narrow`.
+
+        With `names`, only those tensors are cut, and the others stay whole. Raises `ValueError` if
+        the range, the dimension or a name does not exist.
+        """
+        return self._view(self._layout.narrow(dim, start, length, names))
+
+    def __len__(self) -> int:
+        return len(self._layout.names)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layout.names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._layout.places
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self)} tensors, {self.nbytes} bytes>"
+
+    def _by_name(self, by_form: list[Any]) -> dict[str, Any]:
+        layout = self._layout
+        return dict(zip(layout.names, map(by_form.__getitem__, layout.form_of), strict=True))
+
+    def _view(self, layout: Layout) -> Self:
+        raise NotImplementedError
+
+
+class RemoteTensorSet(NamedTensors):
+    """What a peer needs to reach a `TensorSet`: its names, dtypes, shapes, strides and keys.
+
+    It is frozen and picklable, and travels as an RPC value or by `to_bytes`.
+    """
+
+    def __init__(self, description: Description) -> None:
+        if not isinstance(description, Description):
+            raise TypeError("get one from TensorSet.remote or RemoteTensorSet.from_bytes")
+        self._description = description
+        self._layout = description.layout
+
+    def to_bytes(self) -> bytes:
+        """Its description, in a versioned layout. Raises `ValueError` past 64 MiB."""
+        return pack(self._description)
+
+    @classmethod
+    def from_bytes(cls, data: Any) -> Self:
+        """The reverse of `to_bytes`. Raises `ValueError` for any other bytes."""
+        return cls(parse(byte_view(data)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_bytes, (self.to_bytes(),)
+
+    def _view(self, layout: Layout) -> Self:
+        return type(self)(self._description._replace(layout=layout))
+
+
+class TensorSet(NamedTensors):
+    """Named tensors that the NIC may use where they are, from `register`.
+
+    It closes as a `Region` does. A set and its views share one registration, so closing any of them
+    closes all.
+    """
+
+    def __init__(self, registration: Registration, layout: Layout) -> None:
+        self._registration = registration
+        self._regions = registration.regions
+        self._layout = layout
+
+    @property
+    def device(self) -> Device:
+        """The device that it is registered on."""
+        return self._regions.device
+
+    @property
+    def access(self) -> Access:
+        """Who may touch it."""
+        return self._regions.access
+
+    @property
+    def remote(self) -> RemoteTensorSet:
+        """The `RemoteTensorSet` to give to a peer."""
+        self._check_open()
+        return RemoteTensorSet(Description(self._layout, self.access))
+
+    async def pull(self, connection: Carrier, theirs: RemoteTensorSet) -> None:
+        """Fill each tensor from the peer's tensor of the same name, with RDMA reads.
+
+        `connection` is a QP, a message connection, or either end of an RPC connection. Cancelling
+        waits until the NIC has stopped, as `QP.read` does. After an error or a cancellation, any
+        part may have been moved.
+
+        Raises:
+            ValueError: The names, a dtype or a shape differ; the destination is read-only or
+                expanded; or the peer's set lacks the access. Nothing was posted.
+            ClosedError: The set or the connection is closed.
+            PeerClosedError, ConnectionLostError, CompletionError: The connection has ended.
+        """
+        await connection.read_many(await self._plan(theirs, Access.REMOTE_READ))
+
+    async def push(self, connection: Carrier, theirs: RemoteTensorSet) -> None:
+        """Copy each tensor to the peer's tensor of the same name, with RDMA writes.
+
+        The peer has the bytes before any message, call or reply that is sent afterwards. Errors and
+        cancellation are as for `pull`.
+        """
+        await connection.write_many(await self._plan(theirs, Access.REMOTE_WRITE))
+
+    @property
+    def closed(self) -> bool:
+        """Whether it has been closed."""
+        return self._regions.closed
+
+    async def aclose(self) -> None:
+        """Wait up to a second for transfers that use it, and unpin it. If cancelled, it aborts."""
+        await self._regions.aclose()
+
+    def abort(self) -> None:
+        """Unpin it at once, and abort the connections that are still using it."""
+        self._regions.abort()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._regions.__aexit__(kind, error, traceback)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a TensorSet cannot be copied or pickled; give a peer its .remote")
+
+    def _view(self, layout: Layout) -> Self:
+        return type(self)(self._registration, layout)
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ClosedError("the TensorSet is closed")
+
+    async def _plan(self, theirs: RemoteTensorSet, needs: Access) -> object:
+        if not isinstance(theirs, RemoteTensorSet):
+            raise TypeError(
+                f"the peer's side must be a RemoteTensorSet, not {type(theirs).__name__}"
+            )
+        reactor = domain_of(self.device).runtime.reactor
+        reactor.check()
+        self._check_open()
+        is_pull = needs is Access.REMOTE_READ
+        layout, access = theirs._description  # noqa: SLF001 (a plain name would be public)
+        if needs not in access:
+            raise ValueError(f"the peer must register its tensors with access=Access.{needs.name}")
+        if is_pull and (name := self._registration.read_only) is not None:
+            raise ValueError(
+                f"{quoted(name)} is read-only or a copy, so nothing can be pulled into its set. "
+                "Register the other tensors without it"
+            )
+        return await plan(reactor, self._regions, self._layout, layout, is_pull=is_pull)
