@@ -103,6 +103,10 @@ class UnsupportedError(RdmaError):
     """The device cannot do that; see its `capabilities`. Nothing was posted, and the QP works."""
 
 
+class LeaseEndedError(RdmaError):
+    """The peer has taken back the memory that it lent. No more was posted, and the QP works."""
+
+
 class QueueFullError(RdmaError):
     """`post_send` or `post_recv` found no free slot. Nothing was posted, and the QP works."""
 

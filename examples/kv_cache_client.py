@@ -20,8 +20,11 @@ async def main(host: str = "localhost", port: str = "7471") -> None:
 
         buffer.view[:] = os.urandom(len(buffer))
         key = f"prompt-{os.getpid()}"
-        await client.call("put", key, buffer.remote, [6, 0, 3])
-        await client.call("get", key, buffer.remote, [1, 7, 4])
+        # However a lease's block ends, even by a timeout, the server is then off the buffer.
+        async with client.lend(buffer) as lease:
+            await client.call("put", key, lease.remote, [6, 0, 3], timeout=60)
+        async with client.lend(buffer) as lease:
+            await client.call("get", key, lease.remote, [1, 7, 4], timeout=60)
         print(f"3 pages came back, equal: {contents([1, 7, 4]) == contents([6, 0, 3])}")
 
 

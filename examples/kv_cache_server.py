@@ -1,7 +1,8 @@
 """A KV cache for many clients: `python kv_cache_server.py [HOST [PORT]]`. SIGTERM stops it.
 
 The pool is registered once, on a device that all connections share. It is local-only: the server
-moves every page itself, so no client can reach another's. An entry lasts as long as the client that
+moves every page itself, so no client can reach another's. Clients lend their buffers, and a
+transfer that outlives its lease raises `LeaseEndedError`. An entry lasts as long as the client that
 put it, unless that client publishes it.
 """
 

@@ -4,33 +4,33 @@ import asyncio
 
 import numpy as np
 
-import aiordma
-from aiordma import Access, RemoteRegion
+from aiordma import Access, RemoteRegion, messages
 
 SHAPE = (512, 512)
 
 
-async def offer(listener: aiordma.Listener, array: np.ndarray) -> None:
+async def offer(listener: messages.Listener, array: np.ndarray) -> None:
     async with (
-        listener.accept() as qp,
-        qp.device.register(array, access=Access.REMOTE_READ) as region,
+        listener.accept() as conn,
+        conn.device.register(array, access=Access.REMOTE_READ) as region,
+        conn.lend(region) as lease,  # once this ends, the peer reads no more
     ):
-        await qp.send(region.remote.to_bytes())
-        await qp.recv()  # the region must stay open until the reader is done
+        await conn.send(lease.remote.to_bytes())
+        await conn.recv()  # a read tells us nothing, so the reader says when it is done
 
 
 async def fetch(port: int) -> np.ndarray:
     array = np.empty(SHAPE, np.float32)
-    async with aiordma.connect("localhost", port) as qp, qp.device.register(array) as region:
-        await qp.read(region, RemoteRegion.from_bytes(await qp.recv()))
-        await qp.send(b"done")
-        print(f"read {array.nbytes} bytes through {qp.device.name}")
+    async with messages.connect("localhost", port) as conn:
+        await conn.read(array, RemoteRegion.from_bytes(await conn.recv()))
+        await conn.send(b"done")
+        print(f"read {array.nbytes} bytes through {conn.device.name}")
     return array
 
 
 async def main() -> None:
     original = np.random.default_rng().random(SHAPE, np.float32)
-    async with aiordma.listen("localhost", 0) as listener:
+    async with messages.listen("localhost", 0) as listener:
         _, copy = await asyncio.gather(offer(listener, original), fetch(listener.port))
     print("equal:", np.array_equal(original, copy))
 

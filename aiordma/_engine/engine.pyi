@@ -13,6 +13,7 @@ _Local: TypeAlias = _Part | Sequence[_Part]
 _Pairs: TypeAlias = Iterable[tuple[_Local, RemoteRegion]] | Pages
 
 ITEM_SIZES: dict[str, int]
+LEASE_BYTES: int
 
 def byte_view(buffer: Any, copy_if_scattered: bool = False) -> memoryview: ...
 def plain_view(buffer: Any) -> memoryview: ...
@@ -147,10 +148,18 @@ class LoopNest:
 
 @final
 class Strided:
-    def __init__(self, memory: Memory, room: int) -> None: ...
+    def __init__(self, memory: Memory, room: int, lease: bytes | None) -> None: ...
     def add(
         self, nest: LoopNest, local_addr: int, lkey: int, remote_addr: int, rkey: int
     ) -> None: ...
+
+def pack_lease(lender: int, slot: int, serial: int) -> bytes: ...
+def check_lease(data: bytes) -> None: ...
+
+@final
+class Borrowed:
+    def __init__(self, lender: int) -> None: ...
+    def end(self, leases: list[tuple[int, int]], on_drained: Callable[[], object]) -> None: ...
 
 @final
 class Completion:
@@ -257,6 +266,7 @@ async def cancel_reads(reads: Sequence[Read]) -> None: ...
 class Link:
     is_connected: bool
     is_destroyed: bool
+    borrowed: Borrowed | None
     ownership: Any
     pinned_bytes: int
     is_iwarp: bool

@@ -28,7 +28,8 @@ import struct
 import sys
 
 from .._errors import (
-    ClosedError, ConnectionLostError, QueueFullError, RdmaError, UnsupportedError, completion_error,
+    ClosedError, ConnectionLostError, LeaseEndedError, QueueFullError, RdmaError, UnsupportedError,
+    completion_error,
 )
 
 logger = logging.getLogger("aiordma")
@@ -42,6 +43,7 @@ include "pages.pxi"
 include "blocks.pxi"
 include "results.pxi"
 include "work.pxi"
+include "borrowed.pxi"
 include "plans.pxi"
 include "strided.pxi"
 include "cq.pxi"

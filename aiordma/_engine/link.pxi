@@ -11,6 +11,7 @@ cdef class Link:
     cdef QueuePair qp
     cdef list on_destroyed_callbacks
     cdef readonly bint is_destroyed
+    cdef public Borrowed borrowed  # set by a pipe that has leases
     cdef public object ownership, pinned_bytes  # the QP's, which sets them
 
     # Sending and receiving, for a protocol that has no task of its own.

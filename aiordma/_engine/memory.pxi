@@ -1,6 +1,7 @@
 # Local and remote memory, as the hot path sees them.
 
 cdef object REMOTE_LAYOUT = struct.Struct("!QQI")
+cdef object LEASE_LAYOUT = struct.Struct("!BQIQ")  # its version, and a LeaseId
 cdef object FIELD_NAME = re.compile(":[^:]*:")
 cdef str HOLDS_POINTERS = "an array of Python objects holds pointers, not data"
 cdef dict FORMAT_KINDS = {
@@ -103,18 +104,47 @@ cdef (uint64_t, uint64_t) span_of(index, uint64_t length) except *:
     return first, last - first
 
 
+cdef struct LeaseId:
+    uint64_t lender  # one end of one connection
+    uint32_t slot
+    uint64_t serial  # 0 for no lease
+
+LEASE_BYTES = LEASE_LAYOUT.size
+
+
+def pack_lease(lender, slot, serial):
+    return LEASE_LAYOUT.pack(1, lender, slot, serial)
+
+
+def check_lease(bytes data not None):
+    """Raise `ValueError` unless these are a lease's bytes."""
+    unpack_lease(data)
+
+
+cdef LeaseId unpack_lease(bytes data) except *:
+    """None is no lease."""
+    if data is None:
+        return LeaseId(0, 0, 0)
+    version, lender, slot, serial = LEASE_LAYOUT.unpack(data)
+    if version != 1 or not serial:
+        raise ValueError("the lease is malformed, or from a newer aiordma")
+    return LeaseId(lender, slot, serial)
+
+
 @cython.final
 @cython.freelist(64)
 cdef class RemoteRegion:
     """What a peer needs to reach a region: its `addr`, `length` and `rkey`.
 
     Frozen, hashable and picklable. Slices count bytes, and one out of range raises `ValueError`.
+    One from a `Lease` also names that lease, as do its slices and its bytes.
     """
 
     cdef readonly uint64_t addr
     cdef readonly uint64_t length
     cdef readonly uint32_t rkey
     cdef bint is_set
+    cdef LeaseId lease
 
     NBYTES = 20
 
@@ -127,21 +157,36 @@ cdef class RemoteRegion:
         self.is_set = True
 
     def to_bytes(self):
-        """`NBYTES` (20) bytes, big-endian: the address (8), the length (8) and the rkey (4)."""
-        return REMOTE_LAYOUT.pack(self.addr, self.length, self.rkey)
+        """`NBYTES` (20) bytes, big-endian: the address (8), the length (8) and the rkey (4).
+
+        A lease's has 21 more.
+        """
+        data = REMOTE_LAYOUT.pack(self.addr, self.length, self.rkey)
+        if self.lease.serial:
+            data += pack_lease(self.lease.lender, self.lease.slot, self.lease.serial)
+        return data
 
     @classmethod
     def from_bytes(cls, data):
         """The reverse of `to_bytes`. Raises `ValueError` for any other size."""
+        cdef RemoteRegion remote
         data = plain_view(data)
-        if data.nbytes != cls.NBYTES:
-            raise ValueError(f"a RemoteRegion is {cls.NBYTES} bytes, not {data.nbytes}")
-        addr, length, rkey = REMOTE_LAYOUT.unpack(data.tobytes())
-        return cls(addr=addr, length=length, rkey=rkey)
+        if data.nbytes != cls.NBYTES and data.nbytes != cls.NBYTES + LEASE_BYTES:
+            raise ValueError(
+                f"a RemoteRegion is {cls.NBYTES} bytes, not {data.nbytes}; "
+                f"a lease's is {cls.NBYTES + LEASE_BYTES}"
+            )
+        data = data.tobytes()
+        addr, length, rkey = REMOTE_LAYOUT.unpack_from(data)
+        remote = cls(addr=addr, length=length, rkey=rkey)
+        remote.lease = unpack_lease(data[cls.NBYTES:] or None)
+        return remote
 
     def __getitem__(self, index):
         offset, length = span_of(index, self.length)
-        return new_remote(self.addr + offset, length, self.rkey)
+        cdef RemoteRegion part = new_remote(self.addr + offset, length, self.rkey)
+        part.lease = self.lease
+        return part
 
     def __len__(self):
         return self.length
@@ -158,7 +203,8 @@ cdef class RemoteRegion:
         return _unpickle_remote_region, (self.to_bytes(),)
 
     def __repr__(self):
-        return f"RemoteRegion(addr={self.addr:#x}, length={self.length}, rkey={self.rkey:#x})"
+        text = f"RemoteRegion(addr={self.addr:#x}, length={self.length}, rkey={self.rkey:#x})"
+        return f"<{text} under lease {self.lease.serial}>" if self.lease.serial else text
 
 
 def _unpickle_remote_region(data):
@@ -246,7 +292,8 @@ cdef class Memory(RegionSlice):
 
     def _recall_loans(self):
         for loan in list(self.loans):
-            (<Loan>loan).on_close()
+            if loan in self.loans:  # an earlier one's callback may have released it
+                (<Loan>loan).on_close()
 
     cdef inline check_open(self):
         if not self.is_open or (self.guard != NULL and self.guard[0] == NULL):
@@ -282,6 +329,6 @@ cdef class Loan:
     def release(self):
         cdef Memory memory = self.memory
         if memory is not None:
-            self.memory = None
+            self.memory = self.on_close = None
             memory.loans.remove(self)
             memory.release()

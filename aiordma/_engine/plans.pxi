@@ -96,14 +96,16 @@ cdef add_list(Work work, parts, bint may_stage):
     work.pieces[first].joined = False
 
 
-cdef inline RemoteRegion as_remote(remote):
+cdef inline RemoteRegion use_remote(Work work, remote):
     if type(remote) is not RemoteRegion:
         raise TypeError(f"the remote side must be a RemoteRegion, not {type(remote).__name__}")
+    if (<RemoteRegion>remote).lease.serial:
+        use_lease(work, (<RemoteRegion>remote).lease)
     return <RemoteRegion>remote
 
 
 cdef inline add_transfer(Work work, local, remote):
-    cdef RemoteRegion target = as_remote(remote)
+    cdef RemoteRegion target = use_remote(work, remote)
     cdef Py_ssize_t first = work.count
     cdef uint64_t offset = 0
     cdef Py_ssize_t i
@@ -205,7 +207,7 @@ async def transfer_many(QueuePair qp, int opcode, pairs):
                 buffers = 0
                 work.wait_in_line()
                 await new_checkpoint(qp.reactor)
-                if work.is_done:  # the QP has failed
+                if work.is_done:  # the QP has failed, or a lease has ended
                     break
     except BaseException:
         if work.is_claimed:
@@ -216,6 +218,7 @@ async def transfer_many(QueuePair qp, int opcode, pairs):
 
 cdef add_pages(Work work, Pages pages):
     cdef Py_ssize_t i
+    use_remote(work, pages.remote)
     if not pages.count or (not pages.nbytes and skips_empty_pieces(work)):
         return
     work.reserve(pages.count)
@@ -243,7 +246,7 @@ cdef uint64_t operand_of(value, str name) except? 0:
 
 cdef Work plan_atomic(QueuePair qp, int opcode, remote, uint64_t operand, uint64_t swap):
     cdef Work work = new_work(qp, opcode, None)
-    cdef RemoteRegion target = as_remote(remote)
+    cdef RemoteRegion target = use_remote(work, remote)
     if target.length != 8 or target.addr % 8:
         raise ValueError(f"an atomic needs 8 bytes at an address that 8 divides, not {target}")
     if not qp.has_atomics:

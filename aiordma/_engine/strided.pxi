@@ -115,14 +115,16 @@ cdef class Strided:
     """
 
     cdef Memory memory
+    cdef LeaseId lease
     cdef list nests
     cdef Placement* placements
     cdef Py_ssize_t room
     cdef Py_ssize_t current            # the nest being expanded,
     cdef uint64_t steps[MAX_DIMENSIONS]  # and how far each of its loops has come
 
-    def __init__(self, Memory memory not None, Py_ssize_t room):
+    def __init__(self, Memory memory not None, Py_ssize_t room, bytes lease):
         assert self.placements == NULL
+        self.lease = unpack_lease(lease)
         self.memory, self.nests, self.room = memory, [], room
         self.placements = <Placement*>allocate(room + 1, sizeof(Placement))
 
@@ -145,6 +147,8 @@ cdef class Strided:
         cdef Py_ssize_t runs = RUNS_PER_BATCH, first
         add_slice(work, self.memory[:0])  # for its checks, and to hold the memory
         work.count = 0
+        if self.lease.serial:
+            use_lease(work, self.lease)
         while runs and work.nbytes < BYTES_PER_BATCH and not self.is_done():
             first = work.count
             runs -= self.expand(work, runs)

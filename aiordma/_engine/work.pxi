@@ -33,13 +33,14 @@ cdef class Work(Waiter):
     cdef bint is_zero_copy        # the NIC touches the caller's memory
     cdef bint exposes_memory      # and the caller could change that memory
     cdef bint is_preparing        # it has its place in line, but may not be posted yet
-    cdef bint is_unpinning, was_cut_short
+    cdef bint is_unpinning, was_cut_short, has_lost_lease
     cdef Memory region            # what must outlive the NIC's access: most often one region,
     cdef object held              # or one buffer
     cdef list also_held
     cdef list spans               # (address, size, owner) of what must be pinned for it
     cdef dict sinks               # for each region among those, its place there
     cdef object pin               # their registration
+    cdef set lease_slots          # of the leases on the peer's memory that it uses
     cdef WaitQueue watchers
     cdef object grace
 
@@ -102,8 +103,11 @@ cdef class Work(Waiter):
         return self.region is memory or any([thing is memory for thing in self.also_held or ()])
 
     cdef inline claim(self):
-        """From now on, closing a region waits for this work."""
+        """From now on, closing a region waits for this work, as does the end of a lease."""
         self.is_claimed = True
+        if self.lease_slots is not None:
+            for slot in self.lease_slots:
+                self.qp.link.borrowed.add_user(slot, self)
         if self.region is not None:
             self.region._uses += 1
         if self.also_held is not None:
@@ -244,6 +248,8 @@ cdef class Work(Waiter):
     cdef inline publish(self):
         self.is_done = True
         try:
+            if self.lease_slots is not None and self.is_claimed:
+                self.qp.link.borrowed.remove_user(self)
             self.drop_memory()
         finally:
             if self.grace is not None:
@@ -260,6 +266,8 @@ cdef class Work(Waiter):
     cpdef end(self):
         if self.has_failed:
             raise self.qp.failure()
+        if self.has_lost_lease:
+            raise LeaseEndedError(LEASE_ENDED)
         if self.was_cut_short:  # by a cancellation that was then withdrawn, so is not raised
             raise RdmaError("the operation was cancelled before all of it was posted")
 

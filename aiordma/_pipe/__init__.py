@@ -7,6 +7,7 @@ from .._cm import late_error
 from .connect import dial
 from .delivery import LongReader
 from .handshake import MAGIC, Handshake, Refused, check_greeting, greeting
+from .lending import Lease, Lendable, Lends
 from .listen import PipeListener, bind
 from .options import ConnectionOptions, MessageSettings
 from .pipe import MessagePipe
@@ -35,6 +36,9 @@ __all__ = [
     "ConnectionOptions",
     "Feature",
     "Handshake",
+    "Lease",
+    "Lendable",
+    "Lends",
     "LongReader",
     "MessagePipe",
     "MessageSettings",

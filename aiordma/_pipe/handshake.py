@@ -81,6 +81,11 @@ class Handshake:
         if is_client:
             emit(self._our_hello)
 
+    @property
+    def hellos(self) -> tuple[bytes, bytes]:
+        """Ours, and the peer's."""
+        return self._our_hello, self._their_hello
+
     def receive(self, frame: bytes) -> RecvLimits | None:
         """The peer's limits, once the handshake is done. Raises `Refused`, having told the peer."""
         if frame[:1] == bytes([REFUSE]):

@@ -50,7 +50,7 @@ class PendingConnection:
         else:
             if theirs is None:
                 return
-            self.pipe = MessagePipe(self._link, self._settings, theirs)
+            self.pipe = MessagePipe(self._link, self._settings, theirs, self._handshake.hellos)
         self._on_change(self)
 
     def _on_end(self, error: RdmaError) -> None:

@@ -7,7 +7,7 @@ from .protocol cimport LongMessage, Protocol
 cdef class MessagePipe:
     cdef object __weakref__
     cdef public object runtime, device, peer, local, where, max_size, cancel_grace, ownership
-    cdef public object features
+    cdef public object features, lending
     cdef public bint closed, _is_closing
     cdef public Protocol _protocol
     cdef public object _check_loop, _arrivals, _receiving, _ending, _sender, _receiver

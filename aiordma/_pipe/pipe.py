@@ -11,6 +11,7 @@ from .._runtime import Hooks, Ownership, current_runtime
 from .delivery import Consumer, Delivery
 from .ending import Ending
 from .keepalive import KeepaliveTimer
+from .lending import Lending
 from .options import MessageSettings
 from .protocol import LongMessage, Protocol
 from .receiver import Receiver
@@ -33,7 +34,9 @@ class MessagePipe:
         closed: This end has closed it. One that has only failed has an `error`, and is still open.
     """
 
-    def __init__(self, link: Link, settings: MessageSettings, theirs: RecvLimits) -> None:
+    def __init__(
+        self, link: Link, settings: MessageSettings, theirs: RecvLimits, hellos: tuple[bytes, bytes]
+    ) -> None:
         runtime = self.runtime = current_runtime()
         self._link = link
         self.device: Device = link.device
@@ -64,6 +67,7 @@ class MessagePipe:
         self.features = protocol.features
         self._ending = ending = Ending(runtime, link, protocol, self.where)
         ending.on_end = self._on_end
+        self.lending = Lending(link, protocol, ending, hellos)
         self._sender = Sender(
             runtime.reactor, link, protocol, ending, settings.copy_limit_for(theirs)
         )
@@ -333,6 +337,7 @@ class MessagePipe:
             self._protocol.send_close()
         self._protocol.send_closed = True
         await self._link.aclose(self.cancel_grace if after_error else self._flush_seconds)
+        self.lending.on_end()  # or its device's regions would wait for their leases
         await self.ownership.flush_parts()
 
     def _destroy(self) -> None:
@@ -351,6 +356,7 @@ class MessagePipe:
     def _on_end(self) -> None:
         if self._keepalive is not None:
             self._keepalive.cancel()
+        self.lending.on_end()
         self._sender.on_end()
         self._arrivals.wake_all()
         self._protocol.on_arrival()

@@ -364,7 +364,7 @@ class Protocol:
     def _receive_offer(self, body: memoryview) -> None:
         self._spend_peer_credit()
         try:
-            remote = RemoteRegion.from_bytes(body)
+            remote = RemoteRegion.from_bytes(body[: RemoteRegion.NBYTES + 1])  # never a lease's
         except ValueError:
             raise Violation("sent a malformed offer") from None
         if not remote or self._offers_in == MAX_OFFERS:

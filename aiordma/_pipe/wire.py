@@ -23,6 +23,8 @@ HELLO = 11  # 1
 PROOF = 12  # 1
 REFUSE = 13  # 1
 WIDEN = 14  # 1
+RECALL = 15  # 1
+RETURNED = 16  # 1
 
 MAX_OFFERS = 4
 RESERVED_SLOTS = 16
@@ -42,6 +44,7 @@ class Feature(enum.IntFlag):
     NONE = 0
     WIDE_FRAMES = 1 << 0
     TENSORS = 1 << 1
+    LEASES = 1 << 2
     RPC_SERVICES = 1 << 4
 
 

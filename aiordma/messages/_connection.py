@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from .._engine import Pages, RemoteRegion
 from .._errors import PeerClosedError
-from .._pipe import MessagePipe
+from .._pipe import Lends, MessagePipe
 from .._runtime import Resource
 from ._sending import SendsAndReceives
 
@@ -35,7 +35,7 @@ class ConnectionStats:
     pinned_bytes: int
 
 
-class Connection(SendsAndReceives, Resource):
+class Connection(SendsAndReceives, Lends, Resource):
     """Messages both ways, from `connect` or `Listener.accept`. Any number of tasks may use it.
 
     Iterating gives messages until the peer closes in good order. `aclose` is such a close: the peer
@@ -69,6 +69,7 @@ class Connection(SendsAndReceives, Resource):
 
         Raises:
             ValueError: The lengths differ, or `local` is read-only. Nothing was posted.
+            LeaseEndedError: The peer has ended the lease on `remote`. The connection goes on.
             CompletionError: The NIC failed it, as for a wrong rkey. That ends the connection.
             PeerClosedError, ConnectionLostError, ClosedError: The connection has ended.
         """

@@ -1,5 +1,6 @@
 """Calls over RDMA: typed arguments, arrays without a copy, streams, and one-sided transfers."""
 
+from .._pipe import Lease
 from ._client import Client, connect
 from ._context import Call, Interceptor, Proceed, current_call
 from ._errors import Error, RemoteError
@@ -15,6 +16,7 @@ __all__ = [
     "Connection",
     "Error",
     "Interceptor",
+    "Lease",
     "Listener",
     "MethodStats",
     "Proceed",

@@ -156,6 +156,9 @@ class Client(MakesCalls, Peer, Resource):
     def _count_calls(self) -> None:
         self._counters = self._route.ledger.count_calls()
 
+    async def _wait_for_connection(self) -> None:
+        await self._route.wait_for_connection()
+
     def _use_newest_connection(self) -> None:
         self._caller = self._route.caller
         self._pipe = self._caller.pipe

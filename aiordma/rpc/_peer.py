@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._engine import Pages, RemoteRegion
-from .._pipe import MessagePipe
+from .._pipe import Lends, MessagePipe
 from ..messages import ConnectionStats
 
 logger = logging.getLogger("aiordma")
@@ -37,7 +37,7 @@ class CleanUps:
             logger.exception("an on_close callback of the connection to %s failed", self._where)
 
 
-class Peer:
+class Peer(Lends):
     def __init__(self, pipe: MessagePipe, clean_ups: CleanUps) -> None:
         self.device = pipe.device
         self.peer = pipe.peer
@@ -58,6 +58,7 @@ class Peer:
 
         Raises:
             ValueError: The lengths differ, or `local` is read-only. Nothing was posted.
+            LeaseEndedError: The peer has ended the lease on `remote`. The connection goes on.
             CompletionError: The NIC failed it, as for a wrong rkey. That ends the connection.
             PeerClosedError, ConnectionLostError, ClosedError: The connection has ended.
         """

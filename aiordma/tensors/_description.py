@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._drivers import Access
+from .._engine import LEASE_BYTES, check_lease
 from ._layout import Axis, Form, Layout
 
 MAGIC = b"aiotnsrs"
@@ -24,15 +25,17 @@ _FORM = struct.Struct("!IQBB")  # the item's size, the offset, dimensions, the d
 _AXIS = struct.Struct("!QqI")  # size, stride, and its list of pages counted from 1
 _READABLE = 1
 _WRITABLE = 2
+_LEASED = 4
 
 
 class Description(NamedTuple):
     layout: Layout
     access: Access
+    lease: bytes | None = None
 
 
 def pack(description: Description) -> bytes:
-    layout, access = description
+    layout, access, lease = description
     page_lists: dict[int, int] = {}  # by identity, as views share them
     lists, forms = [], []
     for form in layout.forms:
@@ -46,7 +49,8 @@ def pack(description: Description) -> bytes:
     flags = _READABLE * (Access.REMOTE_READ in access) | _WRITABLE * (Access.REMOTE_WRITE in access)
     counts = len(layout.names), len(layout.forms), len(page_lists)
     parts = [
-        _HEADER.pack(MAGIC, VERSION, flags, *counts),
+        _HEADER.pack(MAGIC, VERSION, flags | (_LEASED if lease else 0), *counts),
+        lease or b"",
         *lists,
         *forms,
         _swapped(array("I", layout.form_of)).tobytes(),
@@ -72,8 +76,9 @@ def parse(data: memoryview) -> Description:
     _, _, flags, count, form_count, list_count = reader.fields(_HEADER)
     if count > MAX_TENSORS:
         raise ValueError(f"a set has at most {MAX_TENSORS} tensors, not {count}")
-    _require(flags <= _READABLE | _WRITABLE, "unknown flags")
+    _require(flags <= _READABLE | _WRITABLE | _LEASED, "unknown flags")
     _require(form_count <= count and list_count <= MAX_DIMENSIONS * form_count, "too many forms")
+    lease = reader.lease() if flags & _LEASED else None
     page_lists = [reader.pages() for _ in range(list_count)]
     forms = [reader.form(page_lists) for _ in range(form_count)]
     form_of, addrs, rkeys = (reader.column(code, count) for code in "IQI")
@@ -81,7 +86,8 @@ def parse(data: memoryview) -> Description:
     layout = Layout(reader.names(count), forms, form_of, addrs, rkeys)
     _require(len(layout.places) == count, "a name twice")
     access = Access.REMOTE_READ if flags & _READABLE else Access(0)
-    return Description(layout, access | Access.REMOTE_WRITE if flags & _WRITABLE else access)
+    access |= Access.REMOTE_WRITE if flags & _WRITABLE else Access(0)
+    return Description(layout, access, lease)
 
 
 class _Reader:
@@ -100,6 +106,10 @@ class _Reader:
         column = array(code)
         column.frombytes(self.take(count * column.itemsize))
         return _swapped(column)
+
+    def lease(self) -> bytes:
+        check_lease(lease := bytes(self.take(LEASE_BYTES)))
+        return lease
 
     def pages(self) -> bytes:
         return self.column("Q", *self.fields(_COUNT)).tobytes()

@@ -10,10 +10,16 @@ FORMS_PER_TURN = 64
 
 
 async def plan(
-    reactor: Reactor, memory: Memory, mine: Layout, theirs: Layout, *, is_pull: bool
+    reactor: Reactor,
+    memory: Memory,
+    mine: Layout,
+    theirs: Layout,
+    lease: bytes | None,
+    *,
+    is_pull: bool,
 ) -> Strided:
     """Raises `ValueError` for the first tensor that differs, or cannot be a destination."""
-    strided = Strided(memory, len(mine.names))
+    strided = Strided(memory, len(mine.names), lease)
     nests: dict[int, LoopNest | None] = {}  # for each pair of forms
     planned: dict[int, int] = {}  # by local address, the last tensor there
     budget = TENSORS_PER_TURN

@@ -1,7 +1,7 @@
 """A set of registered tensors, and a peer's."""
 
 from collections import Counter
-from collections.abc import Awaitable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from types import TracebackType
 from typing import Any, NamedTuple, NoReturn, Protocol, Self
 
@@ -9,6 +9,7 @@ from .._core import Device, RegionSet, domain_of
 from .._drivers import Access
 from .._engine import byte_view
 from .._errors import ClosedError
+from .._pipe import Lendable
 from ._description import Description, pack, parse
 from ._layout import Layout, quoted
 from ._plan import plan
@@ -125,7 +126,7 @@ class RemoteTensorSet(NamedTensors):
         return type(self)(self._description._replace(layout=layout))
 
 
-class TensorSet(NamedTensors):
+class TensorSet(NamedTensors, Lendable[RemoteTensorSet]):
     """Named tensors that the NIC may use where they are, from `register`.
 
     It closes as a `Region` does. A set and its views share one registration, so closing any of them
@@ -149,7 +150,7 @@ class TensorSet(NamedTensors):
 
     @property
     def remote(self) -> RemoteTensorSet:
-        """The `RemoteTensorSet` to give to a peer."""
+        """The `RemoteTensorSet` to give to a peer for good. For one call, `lend` the set."""
         self._check_open()
         return RemoteTensorSet(Description(self._layout, self.access))
 
@@ -163,6 +164,7 @@ class TensorSet(NamedTensors):
         Raises:
             ValueError: The names, a dtype or a shape differ; the destination is read-only or
                 expanded; or the peer's set lacks the access. Nothing was posted.
+            LeaseEndedError: The peer has ended the lease on `theirs`. The connection goes on.
             ClosedError: The set or the connection is closed.
             PeerClosedError, ConnectionLostError, CompletionError: The connection has ended.
         """
@@ -206,6 +208,11 @@ class TensorSet(NamedTensors):
     def _view(self, layout: Layout) -> Self:
         return type(self)(self._registration, layout)
 
+    def _for_lease(self) -> tuple[RegionSet, Callable[[bytes], RemoteTensorSet]]:
+        self._check_open()
+        layout, access = self._layout, self.access
+        return self._regions, lambda lease: RemoteTensorSet(Description(layout, access, lease))
+
     def _check_open(self) -> None:
         if self.closed:
             raise ClosedError("the TensorSet is closed")
@@ -219,7 +226,7 @@ class TensorSet(NamedTensors):
         reactor.check()
         self._check_open()
         is_pull = needs is Access.REMOTE_READ
-        layout, access = theirs._description  # noqa: SLF001 (a plain name would be public)
+        layout, access, lease = theirs._description  # noqa: SLF001 (a plain name would be public)
         if needs not in access:
             raise ValueError(f"the peer must register its tensors with access=Access.{needs.name}")
         if is_pull and (name := self._registration.read_only) is not None:
@@ -227,4 +234,4 @@ class TensorSet(NamedTensors):
                 f"{quoted(name)} is read-only or a copy, so nothing can be pulled into its set. "
                 "Register the other tensors without it"
             )
-        return await plan(reactor, self._regions, self._layout, layout, is_pull=is_pull)
+        return await plan(reactor, self._regions, self._layout, layout, lease, is_pull=is_pull)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import ALL_ACCESS, PYTHON, ROOT, child, read_line
 
-from aiordma import PeerClosedError, rpc
+from aiordma import PeerClosedError, rpc, tensors
 
 pytestmark = [pytest.mark.anyio, pytest.mark.one_loop, pytest.mark.usefixtures("rdma_device")]
 
@@ -87,6 +87,9 @@ async def test_weight_push():
         addresses = [f"localhost:{port}" for port in ports]
         output = await output_of(example("weight_push.py", "push", *addresses))
         assert set(output.splitlines()) == {f"{one} has 9 arrays, equal: True" for one in addresses}
-        async with rpc.connect("localhost", ports[0]) as client:
-            with pytest.raises(rpc.RemoteError, match="checksums differ"):
-                await client.call("load", {"bias": np.ones(3)}, {"bias": 0})
+        async with (
+            rpc.connect("localhost", ports[0]) as client,
+            tensors.register(client.device, {"bias": np.ones(3)}, access=ALL_ACCESS) as other,
+        ):
+            with pytest.raises(rpc.RemoteError, match="no tensor named 'embedding'"):
+                await client.call("load", other.remote)

@@ -93,3 +93,15 @@ def test_damaged_bytes_are_refused_or_are_a_set_that_can_be_sent_on(damage):
 def test_a_released_peer_is_not_sent_one():
     with pytest.raises(UnsupportedError, match="too old to receive this RemoteTensorSet"):
         Packer().frame(0, 0, b"", RemoteTensorSet.from_bytes(GOLDEN))
+
+
+def test_a_lease_follows_the_counts_and_stays_with_every_view():
+    lease = "01 3132333435363738 00004142 5152535455565758"
+    data = bytes.fromhex(
+        "".join((FIELDS | {"flags": "07", "pages": lease + FIELDS["pages"]}).values())
+    )
+    remote = RemoteTensorSet.from_bytes(data)
+    assert remote.to_bytes() == data
+    assert bytes.fromhex(lease) in remote.subset(["k"]).pages([1]).narrow(1, 0, 1).to_bytes()
+    with pytest.raises(ValueError, match="lease is malformed"):
+        RemoteTensorSet.from_bytes(data.replace(b"\x0112345678", b"\x0212345678"))
