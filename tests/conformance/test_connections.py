@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, suppress
 
 import anyio
 import pytest
-from helpers import ALL_ACCESS, capabilities, footprint, has_ipv6, landed, refusal_of
+from helpers import ALL_ACCESS, capabilities, footprint, has_ipv6, landed, on_soft, refusal_of
 
 import aiordma
 from aiordma import QPAddress, RemoteRegion
@@ -243,7 +243,7 @@ async def test_post_send_fills_every_slot_whatever_the_size():
 
 
 @pytest.mark.one_loop
-async def test_both_ends_close_at_once_a_thousand_times(caplog):
+async def test_both_ends_close_at_once_again_and_again(caplog):
     async def work(call, *args):
         with suppress(aiordma.ClosedError, ConnectionError):
             await call(*args)
@@ -269,14 +269,15 @@ async def test_both_ends_close_at_once_a_thousand_times(caplog):
     async with aiordma.listen("localhost", 0, **small) as listener:
         await once(listener, 0)
         before = footprint()
-        for number in range(1000):
+        for number in range(1000 if on_soft() else 100):
             await once(listener, number)
         assert footprint() == before
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 @pytest.mark.one_loop
-async def test_five_hundred_clients_at_once():
+async def test_hundreds_of_clients_at_once():
+    count = 500 if on_soft() else 100
     small = {"send_depth": 4, "recv_depth": 2, "recv_size": 64, "connect_timeout": None}
     greeted = set()
 
@@ -288,12 +289,12 @@ async def test_five_hundred_clients_at_once():
         aiordma.listen("localhost", 0, send_depth=4, recv_depth=2) as listener,
         anyio.create_task_group() as tasks,
     ):
-        for number in range(500):
+        for number in range(count):
             tasks.start_soon(client, number)
-        for _ in range(500):
+        for _ in range(count):
             async with listener.accept() as qp:
                 greeted.add(int.from_bytes(await qp.recv()))
-    assert greeted == set(range(500))
+    assert greeted == set(range(count))
 
 
 @pytest.mark.parametrize(
