@@ -3,7 +3,10 @@
 
 @cython.final
 cdef class Read:
-    """From `Link.start_read`. Its task must see it done, or `abort` it, best after `cancel_reads`."""
+    """From `Link.start_read`.
+
+    Its task must see it done, or `abort` it, best after `cancel_reads`.
+    """
 
     cdef Work work
 
