@@ -98,3 +98,13 @@ def test_labs_that_start_together_share_one_build(kernel, monkeypatch):
     assert builds == ["6.1.27-1"]
     assert first == second
     assert first[-1].name == "siw.ko"
+
+
+def test_the_patch_watches_the_socket_before_accept_replies(tmp_path):
+    send = "\trv = siw_send_mpareqrep(cep);\n"
+    source = tmp_path / "siw_cm.c"
+    source.write_text(f"\nint siw_connect(void)\n{send}\nint siw_accept(void)\n{send}{send}")
+    _siw._patch(source)
+    connect, accept = source.read_text().split("int siw_accept(void)\n")
+    assert "assoc" not in connect
+    assert accept == f"\tif (!wait_for_peer_rts)\n\t\tsiw_qp_socket_assoc(cep, qp);\n{send}{send}"

@@ -18,6 +18,12 @@ _DEPENDENCIES = ("ib_uverbs", "libcrc32c")
 _SOURCE_DIRECTORY = "drivers/infiniband/sw/siw"
 _TOOLS = {"make": "make", "tar": "tar", "xz": "xz-utils", "strip": "binutils"}
 
+# siw_accept sends its reply, and only then has the QP watch the socket. A first message that comes
+# in between stays unread until another follows. On one host, with emulated CPUs that stall, that
+# happens now and then. So the lab's module watches the socket first.
+_SEND_REPLY = re.compile(r"(?s)(\nint siw_accept\(.*?)(\trv = siw_send_mpareqrep\()")
+_WATCH_SOCKET = "\tif (!wait_for_peer_rts)\n\t\tsiw_qp_socket_assoc(cep, qp);\n"
+
 
 def module_files(kernel: Kernel, *extra: str) -> list[Path]:
     """The modules that a guest with siw loads at boot. The first call may build siw."""
@@ -29,7 +35,7 @@ def module_files(kernel: Kernel, *extra: str) -> list[Path]:
 
 def _cached_module(kernel: Kernel) -> Path:
     version = _package_version(kernel)
-    module = _host.cache_directory() / f"siw-{kernel.release}-{version}" / "siw.ko"
+    module = _host.cache_directory() / f"siw-{kernel.release}-{version}-patched" / "siw.ko"
     with _host.lock(module.parent.parent / "siw.lock"):
         if not module.exists():
             _build(kernel.release, version, module)
@@ -74,11 +80,16 @@ def _build(release: str, version: str, module: Path) -> None:
             *("--file", trees / f"{source}.tar.xz", f"{source}/{_SOURCE_DIRECTORY}"),
             cwd=work,
         )
+        _patch(work / source / _SOURCE_DIRECTORY / "siw_cm.c")
         built = _compile(work / source / _SOURCE_DIRECTORY, trees / headers, trees / common)
 
         # Only a whole module ever appears under its final name.
         module.parent.mkdir(exist_ok=True)
         Path(shutil.copy(built, module.with_suffix(".partial"))).replace(module)
+
+
+def _patch(file: Path) -> None:
+    file.write_text(_SEND_REPLY.sub(rf"\1{_WATCH_SOCKET}\2", file.read_text(), count=1))
 
 
 def _needs_of(headers: str, version: str) -> tuple[str, str, str]:
