@@ -1,6 +1,7 @@
 """How late a 1 ms timer is while the control path and pinning are busy, on the timed model NIC."""
 
 import asyncio
+import gc
 import importlib
 import random
 from collections.abc import Awaitable, Callable
@@ -68,7 +69,7 @@ async def allocations(stack: AsyncExitStack) -> Work:
     device = await stack.enter_async_context(aiordma.open_device())
 
     async def work() -> None:
-        regions = await asyncio.gather(*(device.alloc("3MiB") for _ in range(100)))
+        regions = await asyncio.gather(*(device.alloc(3 << 20) for _ in range(100)))
         await asyncio.gather(*(region.aclose() for region in regions))
         stack.callback(regions.clear)  # freeing the pages is the caller's cost
 
@@ -113,7 +114,12 @@ TARGETS = [
 async def lateness(scene: str) -> list[float]:
     """Of each tick while the scene's work runs, in ms and in rising order."""
     async with AsyncExitStack() as stack:
-        work = asyncio.ensure_future((await SCENES[scene](stack))())
+        # Freeing the scene's buffers, and collecting among its objects, are the caller's costs.
+        start_work = await SCENES[scene](stack)
+        gc.collect()
+        gc.freeze()
+        stack.callback(gc.unfreeze)
+        work = asyncio.ensure_future(start_work())
         delays = []
         while not work.done():
             start = perf_counter()

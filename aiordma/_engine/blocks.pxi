@@ -150,6 +150,26 @@ cdef class Gather:
                 self.index, self.offset = self.index + 1, 0
 
 
+def gather_if_flat(data, Py_ssize_t most):
+    """A `Gather` of bytes, a bytearray, a view of bytes or a list of those. None for anything else,
+    or if a part has more than `most` bytes."""
+    cdef Gather gather = Gather.__new__(Gather)
+    gather.sources = []
+    for part in <list>data if type(data) is list else [data]:
+        if type(part) is bytearray:
+            part = PyMemoryView_FromObject(part)
+        elif type(part) is memoryview:
+            if (<memoryview>part).ndim != 1 or not is_flat(<memoryview>part):
+                return None
+        elif type(part) is not bytes:
+            return None
+        if len(part) > most:
+            return None
+        gather.sources.append(part)
+        gather.left += len(part)
+    return gather
+
+
 cdef inline bint is_flat(memoryview view) except -1:
     return is_contiguous(view) and len(view) == PyMemoryView_GET_BUFFER(view).len
 

@@ -119,6 +119,7 @@ class Pages:
 
 BLOCK_BYTES: int
 
+def gather_if_flat(data: Any, most: int) -> Gather | None: ...
 def uninitialized_bytes(nbytes: int) -> bytes: ...
 
 @final

@@ -1,7 +1,7 @@
 """A connection's options, checked once."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._arguments import byte_count, time_limit
 from .._core import QPOptions, TransportOptions
@@ -9,8 +9,16 @@ from .wire import ALL_FEATURES, RESERVED_SLOTS, SLOT_BYTES, WINDOW, Feature, Rec
 
 KEEPALIVE_SECONDS = 60.0
 MAX_SIZE = 16 << 30
-COPY_LIMIT = 256 << 10  # up to here, benchmarks/threshold.py finds copying faster
-NARROW_COPY_LIMIT = 48 << 10  # the same for a peer that never takes wide frames
+# benchmarks/threshold.py finds copying faster than pinning up to about 2 MiB. But this much fits in
+# one window of wide frames, and is no slower than pinning even in narrow ones.
+COPY_LIMIT = 512 << 10
+REGION_COPY_LIMIT = 128 << 10  # a readable region needs no pinning
+NARROW_COPY_LIMIT = 48 << 10  # for a peer that never takes wide frames
+
+
+class CopyLimits(NamedTuple):
+    buffer: int
+    region: int
 
 
 class ConnectionOptions(TransportOptions, total=False):
@@ -59,10 +67,12 @@ class MessageSettings:
             self._copy_limit = byte_count("copy_limit", rest.pop("copy_limit"))
         self.qp: QPOptions = rest | {"recv_depth": WINDOW + RESERVED_SLOTS, "recv_size": SLOT_BYTES}
 
-    def copy_limit_for(self, theirs: RecvLimits) -> int:
+    def copy_limits_for(self, theirs: RecvLimits) -> CopyLimits:
         if self._copy_limit is not None:
-            return self._copy_limit
-        return COPY_LIMIT if Feature.WIDE_FRAMES in theirs.features else NARROW_COPY_LIMIT
+            return CopyLimits(self._copy_limit, self._copy_limit)
+        if Feature.WIDE_FRAMES in theirs.features:
+            return CopyLimits(COPY_LIMIT, REGION_COPY_LIMIT)
+        return CopyLimits(NARROW_COPY_LIMIT, NARROW_COPY_LIMIT)
 
 
 def _checked_secret(secret: object) -> bytes | None:

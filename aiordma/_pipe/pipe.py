@@ -69,7 +69,7 @@ class MessagePipe:
         ending.on_end = self._on_end
         self.lending = Lending(link, protocol, ending, hellos)
         self._sender = Sender(
-            runtime.reactor, link, protocol, ending, settings.copy_limit_for(theirs)
+            runtime.reactor, link, protocol, ending, settings.copy_limits_for(theirs)
         )
         self._receiver = Receiver(link, protocol, ending, self._arrivals)
         self._flush_seconds = min(settings.keepalive or FLUSH_SECONDS, FLUSH_SECONDS)
@@ -99,7 +99,7 @@ class MessagePipe:
     # Sending.
 
     def try_send(self, data: Any) -> bool:
-        """Send a `bytes` now; False if it is not copied, lacks credits, or others are waiting."""
+        """Send flat bytes now; False if it is not copied, lacks credits, or others are waiting."""
         return not self._is_closing and (
             self._protocol.try_send(data) or self._sender.try_send(data)
         )

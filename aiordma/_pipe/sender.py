@@ -6,10 +6,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._core import Pins
-from .._engine import Gather, Link, Loan, Reactor, RegionSlice, WaitQueue, flattened, plain_view
+from .._engine import (
+    Gather,
+    Link,
+    Loan,
+    Reactor,
+    RegionSlice,
+    WaitQueue,
+    flattened,
+    gather_if_flat,
+    plain_view,
+)
 from .._errors import ClosedError, RdmaError
 from .ending import Ending
 from .offers import LentOffer, Offer, PinnedOffer
+from .options import CopyLimits
 from .protocol import Protocol
 from .wire import too_large
 
@@ -57,15 +68,15 @@ class Sender:
     """
 
     def __init__(
-        self, reactor: Reactor, link: Link, protocol: Protocol, ending: Ending, copy_limit: int
+        self, reactor: Reactor, link: Link, protocol: Protocol, ending: Ending, limits: CopyLimits
     ) -> None:
         self._reactor = reactor
         self._link = link
         self._pins: Pins = link.pins
         self._ending = ending
         self._protocol = protocol
-        self._copy_limit = copy_limit
-        self._try_send_limit = min(max(copy_limit, protocol.body_bytes), protocol.theirs.max_size)
+        self._copy_limit, self._region_copy_limit = limits
+        self._max_size = protocol.theirs.max_size
         self.line: OrderedDict[Turn, None] = OrderedDict()  # only the first may send
         self.enqueued = 0  # messages from `enqueue` that have not been sent yet
         self.offers: deque[Offer] = deque()  # memory that the peer may still read, oldest first
@@ -129,13 +140,15 @@ class Sender:
             turn.wake()
 
     def try_send(self, data: Any) -> bool:
-        """Copy and send a `bytes` or `bytearray` now, if there are credits and nobody waits."""
+        """Copy and send a message now, if there are credits and nobody waits.
+
+        Only the usual kinds are tried: flat bytes, or a list of those.
+        """
         protocol = self._protocol
-        if protocol.wants_room or protocol.send_closed or type(data) not in (bytes, bytearray):
+        if protocol.wants_room or protocol.send_closed:
             return False
-        if len(data) > self._try_send_limit:
-            return False
-        return protocol.try_send_copy(Gather([data if type(data) is bytes else memoryview(data)]))
+        copy = gather_if_flat(data, self._copy_limit)
+        return copy is not None and len(copy) <= self._max_size and protocol.try_send_copy(copy)
 
     async def send(self, data: Any, on_sent: Callable[[], object] | None = None) -> None:
         """Queue a message, and wait until its buffers are free. See `MessagePipe.send_in_turn`."""
@@ -210,7 +223,7 @@ class Sender:
         if not part:
             return b""
         is_readable = self._link.peer_can_read(part)
-        if is_readable and len(part) > self._copy_limit:
+        if is_readable and len(part) > self._region_copy_limit:
             return part
         try:
             return part.view

@@ -1,5 +1,6 @@
 """NumPy's arrays and scalars. Nothing here imports NumPy until an array needs it."""
 
+import functools
 import math
 import sys
 import typing
@@ -29,9 +30,21 @@ def plain_scalar(value: Any) -> object:
 def take_apart(array: Any) -> tuple[object, memoryview]:
     """Its dtype as the `.npy` format describes it, and its bytes in C order."""
     import numpy
-    from numpy.lib.format import descr_to_dtype
 
     dtype = array.dtype
+    description = _plain_description(dtype) if dtype.isbuiltin == 1 else _description(dtype)
+    if not array.nbytes:
+        return description, memoryview(b"")
+    if _has_gaps(description):  # in `records[["id"]]` they hold the other fields
+        cleared = numpy.zeros(array.shape, dtype)
+        _copy_fields(array, cleared)
+        array = cleared
+    return description, memoryview(numpy.ascontiguousarray(array).reshape(-1).view("u1").data)
+
+
+def _description(dtype: Any) -> object:
+    from numpy.lib.format import descr_to_dtype
+
     if dtype.hasobject:
         raise TypeError("an array of Python objects holds pointers, not data; send a list")
     try:
@@ -41,13 +54,10 @@ def take_apart(array: Any) -> tuple[object, memoryview]:
         is_described = False
     if not is_described:
         raise TypeError(f"the dtype {dtype} cannot be sent; send a view of it as a standard one")
-    if not array.nbytes:
-        return description, memoryview(b"")
-    if _has_gaps(description):  # in `records[["id"]]` they hold the other fields
-        cleared = numpy.zeros(array.shape, dtype)
-        _copy_fields(array, cleared)
-        array = cleared
-    return description, memoryview(numpy.ascontiguousarray(array).reshape(-1).view("u1").data)
+    return description
+
+
+_plain_description = functools.cache(_description)
 
 
 def _has_gaps(description: Any) -> bool:
@@ -66,11 +76,13 @@ def _copy_fields(source: Any, target: Any) -> None:
 def put_together(description: Any, shape: list[int], data: memoryview) -> object:
     try:
         import numpy
-        from numpy.lib.format import descr_to_dtype
     except ImportError:
         raise ValueError("an array was sent, and NumPy is not installed here") from None
 
-    dtype = descr_to_dtype(_with_tuples(description))
+    if isinstance(description, str):
+        dtype = numpy.dtype(description)
+    else:
+        dtype = numpy.lib.format.descr_to_dtype(_with_tuples(description))
     if dtype.hasobject or dtype.subdtype:
         raise ValueError("an array's dtype may hold no Python objects, and be no array itself")
     if len(shape) > 64 or min(shape, default=0) < 0:

@@ -472,11 +472,11 @@ class ServedCall:
     def _invoke(self, method: Method) -> Any:
         body, attachments, has_keywords = self._body, self._attachments, self._kind & KEYWORDS != 0
         self._body, self._attachments = b"", ()
-        is_plain = len(body) and not (attachments or has_keywords) and self._input is None
+        is_plain = len(body) and not has_keywords and self._input is None
         unpacker = method.by_first_byte.get(body[0]) if is_plain else None
         if unpacker is not None:
             try:
-                args = unpacker.unpack(body, ())
+                args = unpacker.unpack(body, attachments)
             except Malformed:
                 pass  # the slow path below names the wrong argument
             else:

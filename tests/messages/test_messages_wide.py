@@ -7,15 +7,16 @@ import pytest
 from helpers import footprint, until
 from inside import blocks_of, record_pins
 
-from aiordma import messages, open_device
+from aiordma import Access, messages, open_device
 from aiordma._engine import BLOCK_BYTES
-from aiordma._pipe.options import COPY_LIMIT
+from aiordma._pipe.options import COPY_LIMIT, REGION_COPY_LIMIT
 from aiordma._pipe.wire import RESERVED_SLOTS, WINDOW
 
 pytestmark = [pytest.mark.anyio, pytest.mark.one_loop]
 
 RING = WINDOW + RESERVED_SLOTS
 BODY = BLOCK_BYTES - 2
+BULK = 256 << 10
 
 
 def noise(size):
@@ -55,9 +56,9 @@ async def test_bulk_widens_the_frames_of_its_own_direction(pair):
         assert frames_sent(a) == before + 1
 
 
-async def test_every_size_up_to_the_limit_is_copied_whole(pair):
-    sizes = [BODY - 8, BODY, BODY + 1, 2 * BODY - 8, 2 * BODY - 7, 0, COPY_LIMIT, 3000]
-    async with pair(copy_limit=COPY_LIMIT) as (a, b), anyio.create_task_group() as tasks:
+async def test_every_size_around_a_frame_is_copied_whole(pair):
+    sizes = [BODY - 8, BODY, BODY + 1, 2 * BODY - 8, 2 * BODY - 7, 0, BULK, 3000]
+    async with pair(copy_limit=BULK) as (a, b), anyio.create_task_group() as tasks:
 
         async def send_all():
             for size in sizes:
@@ -107,31 +108,31 @@ async def test_a_closed_connection_gives_its_blocks_back_and_a_closed_device_unp
 @pytest.mark.soft
 async def test_the_pools_take_a_quarter_of_the_locked_memory_limit_at_most(pair, rdma_faults):
     rdma_faults.limit_locked_memory("8MiB")
-    async with pair(copy_limit=COPY_LIMIT) as (a, b):
+    async with pair(copy_limit=BULK) as (a, b):
         for _ in range(8):
-            await cross(a, b, noise(COPY_LIMIT))
-            await cross(b, a, noise(COPY_LIMIT))
+            await cross(a, b, noise(BULK))
+            await cross(b, a, noise(BULK))
         assert (is_wide(a), is_wide(b)) == (True, False)
         assert (blocks_of(a.device).total + blocks_of(b.device).total) * BLOCK_BYTES <= 2 << 20
 
 
 @pytest.mark.soft
 async def test_with_no_memory_for_blocks_frames_stay_narrow(pair, rdma_faults, monkeypatch):
-    async with pair(copy_limit=COPY_LIMIT) as (a, b):
+    async with pair(copy_limit=BULK) as (a, b):
         rdma_faults.limit_locked_memory(0)
         pinned = record_pins(monkeypatch)
         for _ in range(3):
-            await cross(a, b, noise(COPY_LIMIT))
+            await cross(a, b, noise(BULK))
         assert (is_wide(a), pinned) == (False, [])
 
 
 @pytest.mark.soft
 async def test_a_sender_with_no_blocks_sends_narrow_frames_to_a_wide_ring(pair, rdma_faults):
-    async with pair(copy_limit=COPY_LIMIT) as (a, b):
+    async with pair(copy_limit=BULK) as (a, b):
         await widen(a, b)
         rdma_faults.limit_locked_memory(0)
         before = frames_sent(a)
-        await cross(a, b, noise(COPY_LIMIT))
+        await cross(a, b, noise(BULK))
         assert frames_sent(a) - before > 100
 
 
@@ -145,3 +146,9 @@ async def test_by_default_a_buffer_is_copied_up_to_the_limit_and_read_beyond():
         await cross(a, b, noise(COPY_LIMIT))
         await cross(a, b, noise(COPY_LIMIT + 1))
         assert b.stats().bytes_read == COPY_LIMIT + 1
+        region = await a.device.alloc(REGION_COPY_LIMIT + 1, access=Access.REMOTE_READ)
+        for part in region[1:], region:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(a.send, part)
+                assert await b.recv() == bytes(len(part))
+        assert b.stats().bytes_read == COPY_LIMIT + 1 + len(region)

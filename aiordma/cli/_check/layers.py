@@ -17,7 +17,7 @@ _SECRET = "exercises the handshake; it is no secret"
 _MESSAGE_SIZES = [
     0,
     1,
-    *(size + step for size in (2046, 96 << 10, 256 << 10) for step in (-1, 0, 1)),
+    *(size + step for size in (2046, 96 << 10, 512 << 10) for step in (-1, 0, 1)),
 ]
 
 
