@@ -20,6 +20,7 @@ nav:
       - rpc.md
       - tensors.md
       - services.md
+      - sync.md
       - streams.md
       - dask.md
       - pyverbs.md

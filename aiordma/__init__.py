@@ -91,6 +91,7 @@ if TYPE_CHECKING:
     from . import pyverbs as pyverbs
     from . import rpc as rpc
     from . import streams as streams
+    from . import sync as sync
     from . import tensors as tensors
     from . import testing as testing
 else:
@@ -101,6 +102,6 @@ else:
 
     def __getattr__(name: str) -> ModuleType:
         """The layers above load on first use, so that `import aiordma` is all a program needs."""
-        if name in ("messages", "pyverbs", "rpc", "streams", "tensors", "testing"):
+        if name in ("messages", "pyverbs", "rpc", "streams", "sync", "tensors", "testing"):
             return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -38,6 +38,7 @@ from .engine import (
     pack_lease,
     page_numbers,
     plain_view,
+    point_slice_at,
     qp_of,
     uninitialized_bytes,
 )
@@ -81,6 +82,7 @@ __all__ = [
     "pack_lease",
     "page_numbers",
     "plain_view",
+    "point_slice_at",
     "qp_of",
     "uninitialized_bytes",
     "unpickle_remote_region",

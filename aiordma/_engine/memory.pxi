@@ -259,6 +259,11 @@ cdef class RegionSlice:
         return f"<{type(self).__name__} of {self.length} bytes at {self.addr:#x}>"
 
 
+def point_slice_at(RegionSlice part not None, Memory memory not None):
+    """Make a new instance of a subclass of `RegionSlice` stand for all of a region."""
+    part.parent, part.addr, part.length = memory, memory.addr, memory.length
+
+
 cdef class Memory(RegionSlice):
     """A registration, and the count of the work and the loans that use it."""
 

@@ -145,5 +145,10 @@ def test_threshold(tmp_path):
 
 
 @pytest.mark.rdma_core
+def test_blocking(tmp_path):
+    assert len(measured(tmp_path, "blocking.py")) == 2
+
+
+@pytest.mark.rdma_core
 def test_stalls(tmp_path):
     assert ("worst", "allocations") in measured(tmp_path, "stalls.py", "--only", "allocations")
