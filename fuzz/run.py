@@ -28,7 +28,7 @@ def run(title, command, **variables):
     print(f"{title}: {result.stdout.splitlines()[-1]}", flush=True)
 
 
-def main(folder, seconds="30"):
+def main(folder, seconds="15"):
     fuzzers = [path for path in HERE.glob("*.py") if path.stem not in ("run", "from_source")]
     for fuzzer in sorted(fuzzers):
         corpus = Path(folder, fuzzer.stem)

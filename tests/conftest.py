@@ -36,7 +36,10 @@ def pytest_generate_tests(metafunc):
         names = metafunc.config.getoption("loops").split(",")
         if metafunc.definition.get_closest_marker("asyncio_only"):
             names = [name for name in names if name != "trio"]
-        if metafunc.definition.get_closest_marker("one_loop"):
+        # An emulated guest is slow, so there only the suites nearest to the driver use each loop.
+        suite = metafunc.definition.path.parent.name
+        is_once_enough = not on_soft() and suite not in ("conformance", "adoption")
+        if is_once_enough or metafunc.definition.get_closest_marker("one_loop"):
             names = ["uvloop"] if "uvloop" in names else names[:1]
         metafunc.parametrize("anyio_backend", [LOOPS[name] for name in names], ids=names)
 

@@ -45,6 +45,12 @@ async def comm_pair(comm, address="rdma://127.0.0.1"):
             end.abort()
 
 
+@pytest.fixture(autouse=True)
+def low_copy_limit(monkeypatch):
+    """So that an array that is read in place need not be slow to send in the lab."""
+    monkeypatch.setattr("aiordma._pipe.options.COPY_LIMIT", 48 << 10)
+
+
 async def test_arrays_are_read_straight_into_place(comm):
     from distributed.protocol import to_serialize
 

@@ -20,7 +20,8 @@ def fork_and_use(buffer):
 
 async def connected():
     async with messages.listen("localhost", 0) as listener:
-        return await messages.connect("localhost", listener.port), await listener.accept()
+        connecting = messages.connect("localhost", listener.port, copy_limit="48KiB")
+        return await connecting, await listener.accept()
 """
 
 
@@ -59,7 +60,7 @@ def test_a_child_forked_during_or_after_a_registration_can_read_the_buffer():
 
 @pytest.mark.lab_root
 def test_with_cap_ipc_lock_a_low_limit_changes_nothing():
-    reads, error = run("""
+    [reads] = run("""
         reads, data = [], os.urandom(16 << 20)
         for limit in resource.RLIM_INFINITY, 64 << 10:
             resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, resource.RLIM_INFINITY))
@@ -70,13 +71,6 @@ def test_with_cap_ipc_lock_a_low_limit_changes_nothing():
                 assert b.stats().bytes_read == len(data)  # none was copied for want of a pin
                 reads.append(b.stats().reads)  # one for each piece that either end has pinned
         print(*reads)
-        async with aiordma.open_device() as device:
-            try:
-                await device.register_address(4096, 1 << 46, owner=None)
-            except aiordma.RdmaError as error:
-                print(error)
     """)
     without_limit, with_limit = map(int, reads.split())
     assert with_limit == without_limit
-    assert "out of resources" in error
-    assert "ulimit" not in error

@@ -11,7 +11,7 @@ from inside import nic_of
 import aiordma
 from aiordma.testing import connected_pair
 
-pytestmark = [pytest.mark.anyio, pytest.mark.lab_root]
+pytestmark = [pytest.mark.anyio, pytest.mark.lab_root, pytest.mark.last]
 ADDRESS = "10.48.0.1"
 
 
