@@ -9,8 +9,8 @@ from .wire import ALL_FEATURES, RESERVED_SLOTS, SLOT_BYTES, WINDOW, Feature, Rec
 
 KEEPALIVE_SECONDS = 60.0
 MAX_SIZE = 16 << 30
-# benchmarks/threshold.py finds copying faster than pinning up to about 2 MiB. But this much fits in
-# one window of wide frames, and is no slower than pinning even in narrow ones.
+# benchmarks/threshold.py finds copying faster than pinning up to here, and about as fast at 1 MiB.
+# It also fits in one window of wide frames.
 COPY_LIMIT = 512 << 10
 REGION_COPY_LIMIT = 128 << 10  # a readable region needs no pinning
 NARROW_COPY_LIMIT = 48 << 10  # for a peer that never takes wide frames
