@@ -9,10 +9,9 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-import humanfriendly
 import model_nic
 import uvloop
-from harness.report import Report, Row, Target, Test, make_parser, select
+from harness.report import Report, Row, Target, Test, add_sizes_option, make_parser, select
 from harness.rounds import interleave
 
 from aiordma import Access, Region, messages
@@ -58,10 +57,10 @@ async def stream(sender: End, receiver: End, kind: str, size: int, count: int) -
 def main() -> None:
     parser = make_parser(__doc__, rounds=5, seconds=0.2)
     parser.add_argument("--gbps", type=int, default=100)
-    parser.add_argument("--sizes", default=SIZES, help="with commas between")
+    add_sizes_option(parser, SIZES)
     arguments = parser.parse_args()
     model_nic.switch_to_it(gbps=arguments.gbps, copy_limit=8192)
-    sizes = {name: humanfriendly.parse_size(name) for name in arguments.sizes.split(",")}
+    sizes = arguments.sizes
     rows = select([Row(name, kind) for name in sizes for kind in KINDS], arguments.only)
     tests = {name: Test(f"{size} bytes") for name, size in sizes.items()}
     tests |= {f"{name} share": Test(f"{name}, share of the link", "%") for name in sizes}

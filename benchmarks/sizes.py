@@ -5,11 +5,10 @@ from contextlib import AsyncExitStack
 from functools import partial
 from time import perf_counter
 
-import humanfriendly
 import model_nic
 import uvloop
 from harness import transfers
-from harness.report import Report, Row, Target, Test, make_parser, select
+from harness.report import Report, Row, Target, Test, add_sizes_option, make_parser, select
 from harness.rounds import interleave
 
 SIZES = "64,2000,4KiB,5000,16KiB,48KiB,64KiB,100001,256KiB,300001,1MiB,4MiB,16MiB"
@@ -31,10 +30,10 @@ def limit_for(contender: str, size: int) -> float:
 
 def main() -> None:
     parser = make_parser(__doc__, rounds=5, seconds=0.1)
-    parser.add_argument("--sizes", default=SIZES, help="with commas between")
+    add_sizes_option(parser, SIZES)
     arguments = parser.parse_args()
     model_nic.switch_to_it()
-    sizes = {name: humanfriendly.parse_size(name) for name in arguments.sizes.split(",")}
+    sizes = arguments.sizes
     rows = select([Row(name, one) for name in sizes for one in CONTENDERS], arguments.only)
     targets = [
         Target(Row(name, ours), limit_for(ours, size), Row(name, theirs))

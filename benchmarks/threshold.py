@@ -9,10 +9,9 @@ from contextlib import AsyncExitStack
 from functools import partial
 from time import perf_counter
 
-import humanfriendly
 import model_nic
 import uvloop
-from harness.report import Report, Row, Target, Test, make_parser, select
+from harness.report import Report, Row, Target, Test, add_sizes_option, make_parser, select
 from harness.rounds import interleave
 
 from aiordma import messages
@@ -47,10 +46,10 @@ async def round_trips(conn: messages.Connection, size: int, count: int) -> float
 def main() -> None:
     parser = make_parser(__doc__, rounds=5, seconds=0.1)
     parser.add_argument("--gbps", type=int, default=100)
-    parser.add_argument("--sizes", default=SIZES, help="with commas between")
+    add_sizes_option(parser, SIZES)
     arguments = parser.parse_args()
     model_nic.switch_to_it(gbps=arguments.gbps, copy_limit=8192)
-    sizes = {name: humanfriendly.parse_size(name) for name in arguments.sizes.split(",")}
+    sizes = arguments.sizes
     rows = select([Row(name, way) for name in sizes for way in COPY_LIMITS], arguments.only)
     tests = {name: Test(f"{name} round trip") for name in sizes}
     targets = [Target(Row(name, "copy"), 1, Row(name, "read")) for name in sizes]

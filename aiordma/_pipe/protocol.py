@@ -143,14 +143,9 @@ class Protocol:
         return False
 
     def send_whole(self, data: bytes) -> None:
-        owed = self._owed
-        self._owed = 0
-        self._peer_credits += owed
-        self.credits -= 1
-        self.frames_sent += 1
         self.messages_sent += 1
         self.bytes_sent += len(data)
-        self._emit(_WHOLE_HEADERS[owed] + data)
+        self._emit(_WHOLE_HEADERS[self._spend_credit()] + data)
 
     def try_send_copy(self, data: Gather) -> bool:
         """Send all the frames of a copied message now, or none; False if it lacks the credits."""

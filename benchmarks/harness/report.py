@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import humanfriendly
+
 from aiordma._core import QPSettings
 from aiordma.cli._kinds import DESCRIPTIONS, kind_of
 
@@ -78,6 +80,15 @@ def make_parser(doc: str | None, *, rounds: int, seconds: float) -> argparse.Arg
         help="a QP option for aiordma, such as busy_poll=0; may be repeated",
     )
     return parser
+
+
+def add_sizes_option(parser: argparse.ArgumentParser, default: str) -> None:
+    """`arguments.sizes` then has each size in bytes, by its name as given."""
+
+    def sizes(text: str) -> dict[str, int]:
+        return {name: humanfriendly.parse_size(name) for name in text.split(",")}
+
+    parser.add_argument("--sizes", type=sizes, default=default, help="with commas between")
 
 
 def select(rows: Sequence[Row], only: str) -> list[Row]:
