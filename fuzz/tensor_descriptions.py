@@ -37,7 +37,7 @@ class Ends:
         await self.open()
         # The same elements, but with a list of pages in the description.
         paged = theirs.subset(["a"]).pages([0, 1]).remote.to_bytes()
-        leased = paged[:9] + b"\x05" + paged[10:22] + b"\x01" * 21 + paged[22:]
+        leased = paged[:9] + b"\x0d" + paged[10:22] + b"\x01" * 21 + paged[22:]
         self.seeds = [theirs.remote.to_bytes(), paged, leased]
 
     async def pull(self, remote: RemoteTensorSet) -> None:

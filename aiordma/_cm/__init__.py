@@ -1,8 +1,10 @@
 """rdma_cm: connecting, listening, and the addresses that people type."""
 
 from .connecting import connect, late_error
+from .hosts import resolve
 from .listener import ConnectRequest, Listener, listen
 from .listening import BACKLOG_IS_FULL, Answer, CmListener, bind, refusal
+from .routes import addresses_by_nic, nics_toward
 
 __all__ = [
     "BACKLOG_IS_FULL",
@@ -10,9 +12,12 @@ __all__ = [
     "CmListener",
     "ConnectRequest",
     "Listener",
+    "addresses_by_nic",
     "bind",
     "connect",
     "late_error",
     "listen",
+    "nics_toward",
     "refusal",
+    "resolve",
 ]

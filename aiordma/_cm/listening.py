@@ -23,10 +23,11 @@ HANDSHAKE_SECONDS = 30.0
 
 
 class Answer(NamedTuple):
-    """What a client is told."""
+    """What a client is told, and the `Device` for its QP if that is not the listener's."""
 
     is_accepted: bool
     private_data: bytes
+    device: Device | None = None
 
 
 # It is given a client's address and private data. Raising rejects the client.
@@ -58,6 +59,7 @@ class CmListener(Resource):
         self.backlog = backlog
         self.screen = screen
         self.host, self.port = "", 0
+        self.nic: str | None = None  # the one that has its address
         self._settings = settings
         self._pool = pool
         self._address: IPAddress | None = None  # None for every address
@@ -118,6 +120,7 @@ class CmListener(Resource):
             raise
         if not self._ids:
             self.host, self.port = new.raw.local
+            self.nic = new.raw.nic
         self._ids.append(new)
 
     def _unbind(self) -> list[Id]:
@@ -166,7 +169,7 @@ class CmListener(Resource):
         connection = CmConnection(cm_id, peer, State.ACCEPTING)
         self._connections.add(connection)
         self.acceptor.begin(connection)
-        accept = functools.partial(self._accept, connection, event, answer.private_data)
+        accept = functools.partial(self._accept, connection, event, answer)
         self._runtime.loop.spawn(accept, lambda: None)
 
     def _screen(self, peer: Endpoint, event: CmEvent) -> Answer:
@@ -179,8 +182,8 @@ class CmListener(Resource):
         answer = self.screen(peer, event.private_data)
         return answer if self.acceptor.error is None else refusal("the server has stopped")
 
-    async def _accept(self, connection: CmConnection, request: CmEvent, reply: bytes) -> None:
-        cm_id = connection.id.raw
+    async def _accept(self, connection: CmConnection, request: CmEvent, answer: Answer) -> None:
+        cm_id, reply = connection.id.raw, answer.private_data
 
         def accept() -> PathParams:
             their_mtu = cm_id.path_mtu()
@@ -194,7 +197,8 @@ class CmListener(Resource):
         is_answered = False
         try:
             with explained("accepting a connection"):
-                await connection.make_qp(self._device, self._settings, self._pool)
+                pool = self._pool if answer.device is None else None
+                await connection.make_qp(answer.device or self._device, self._settings, pool)
                 connection.note_connected(await connection.call(accept), request.private_data)
             is_answered = True
         except (RdmaError, ValueError) as error:

@@ -14,8 +14,17 @@ from .qp_control import QpControl, aclose_links
 from .qp_pool import QpPool
 from .qp_setup import create_qp
 from .region import Region
-from .region_set import RegionSet, register_spans
+from .region_set import RegionSet, id_of, register_spans
 from .srq import SRQ, SrqState
+from .topology import (
+    Distance,
+    Place,
+    distance,
+    nodes_of,
+    place_of_gpu,
+    place_of_nic,
+    places_of_gpus,
+)
 
 __all__ = [
     "CQ",
@@ -28,9 +37,11 @@ __all__ = [
     "CqState",
     "Device",
     "DeviceInfo",
+    "Distance",
     "Domain",
     "Pin",
     "Pins",
+    "Place",
     "Pool",
     "QPAddress",
     "QPOptions",
@@ -46,12 +57,18 @@ __all__ = [
     "control_of",
     "create_qp",
     "describe_nic",
+    "distance",
     "domain_of",
     "explained",
+    "id_of",
     "link_of",
     "list_devices",
+    "nodes_of",
     "open_device",
     "open_on",
+    "place_of_gpu",
+    "place_of_nic",
+    "places_of_gpus",
     "port_addresses",
     "register_spans",
     "removal_error",

@@ -1,9 +1,14 @@
 """Many spans of memory that are registered, used and closed as one region."""
 
+import secrets
+from weakref import WeakKeyDictionary
+
 from .._drivers import Access
 from .device import Device, domain_of
 from .pins import Span
 from .region import Region, checked_access
+
+_ids: WeakKeyDictionary[Device, int] = WeakKeyDictionary()
 
 
 class RegionSet(Region):
@@ -15,8 +20,18 @@ class RegionSet(Region):
     lkeys: list[int]
     rkeys: list[int]
 
+    @property
+    def is_removed(self) -> bool:
+        """Whether its NIC is gone."""
+        return self._domain.adapter.is_removed
+
     def __repr__(self) -> str:
         return f"<TensorSet of {len(self)} bytes>"
+
+
+def id_of(device: Device) -> int:
+    """A random 64-bit number, by which a peer matches a set's rkeys to the rails that take them."""
+    return _ids.setdefault(device, secrets.randbits(64))
 
 
 async def register_spans(

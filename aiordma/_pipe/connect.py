@@ -20,8 +20,12 @@ async def dial(
     device: Device | str | None,
     seconds: float | None,
     settings: MessageSettings,
+    note: bytes = b"",
 ) -> MessagePipe:
-    """Connect and shake hands. The caller must close the pipe. Cancelling leaves nothing."""
+    """Connect and shake hands. The caller must close the pipe. Cancelling leaves nothing.
+
+    `note` follows the greeting, for the listener's `choose_device`.
+    """
     seconds = time_limit("connect_timeout", seconds)
     runtime = current_runtime()
     changes = runtime.wait_queue()
@@ -32,7 +36,7 @@ async def dial(
                     host,
                     port,
                     device=device,
-                    private_data=greeting(settings.service),
+                    private_data=greeting(settings.service) + note,
                     connect_timeout=None,
                     **settings.qp,
                 )

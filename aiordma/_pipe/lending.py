@@ -1,12 +1,15 @@
 """Lending registered memory to a peer, and taking it back for certain."""
 
+import functools
 import hashlib
 import inspect
-from collections.abc import Callable
+import typing
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from .._arguments import time_limit
+from .._core import RegionSet
 from .._engine import Borrowed, Link, Loan, RegionSlice, RemoteRegion, pack_lease
 from .._errors import ClosedError, RdmaError, UnsupportedError
 from .._loops import Cancellable
@@ -25,9 +28,21 @@ R = TypeVar("R", covariant=True)
 class Lendable(Generic[R]):
     """What a higher layer derives from, to have `lend` take its objects."""
 
-    def _for_lease(self) -> tuple[RegionSlice, Callable[[bytes], R]]:
-        """Its memory, and what makes its `remote` from a lease's bytes."""
+    def _for_lease(self) -> tuple[Sequence[RegionSlice], Callable[[bytes], R]]:
+        """Its memory on each device, and what makes its `remote` from a lease's bytes."""
         raise NotImplementedError
+
+
+class LentOn(typing.Protocol):
+    """What a `Lease` needs of its connection, or of its rails."""
+
+    lender_id: int
+
+    def poll(self) -> None:
+        """Take the completions that are there now."""
+
+    def fail_as_lost(self, reason: str, *, at_once: bool = False) -> None:
+        """Destroy every QP, and then call `Lender.on_end`."""
 
 
 class Lending:
@@ -51,6 +66,12 @@ class Lending:
             protocol.control_handlers[RECALL] = borrower.on_recall
             protocol.control_handlers[RETURNED] = self.lender.on_returned
 
+    def poll(self) -> None:
+        self.link.poll()
+
+    def fail_as_lost(self, reason: str, *, at_once: bool = False) -> None:
+        self.ending.fail_as_lost(reason, at_once=at_once)
+
     def on_end(self) -> None:
         """End every lease, if the QP has been destroyed."""
         if self.lender is not None and self.link.is_destroyed:
@@ -72,15 +93,21 @@ class Lease(Resource, Generic[R]):
     def __init__(
         self,
         runtime: Runtime,
-        lending: Lending,
-        memory: RegionSlice,
+        lending: LentOn,
+        lender: Lender,
+        memory: Sequence[RegionSlice],
         make_remote: Callable[[bytes], R],
         grace: float | None,
     ) -> None:
-        assert lending.lender is not None
-        self._loan = Loan(memory, self._abort_for_closed_region)
+        self._loans: dict[RegionSlice, Loan] = {}
+        try:
+            for part in memory:
+                self._loans[part] = Loan(part, functools.partial(self._on_region_closed, part))
+        except ClosedError:
+            self._release_loans()
+            raise
         super().__init__(runtime)
-        self._lending, self._lender = lending, lending.lender
+        self._lending, self._lender = lending, lender
         self._grace = grace
         self._timer: Cancellable | None = None
         self._is_recalled = self._is_over = False
@@ -130,12 +157,12 @@ class Lease(Resource, Generic[R]):
 
     def _on_grace_passed(self) -> None:
         self._timer = None
-        self._lending.link.poll()  # the answer may have come while our loop was blocked
+        self._lending.poll()  # the answer may have come while our loop was blocked
         self._runtime.loop.call_soon(self._give_up)
 
     def _give_up(self) -> None:
         if not self._is_over:
-            self._lending.ending.fail_as_lost(
+            self._lending.fail_as_lost(
                 "it was aborted, as the only way to take lent memory back from a peer that has not "
                 f"answered within grace={self._grace:g} seconds. Connect again, or raise grace"
             )
@@ -145,11 +172,18 @@ class Lease(Resource, Generic[R]):
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
-        self._loan.release()
+        self._release_loans()
         self._changes.wake_all()
 
-    def _abort_for_closed_region(self) -> None:
-        self._lending.ending.fail_as_lost(
+    def _release_loans(self) -> None:
+        while self._loans:
+            self._loans.popitem()[1].release()
+
+    def _on_region_closed(self, part: RegionSlice) -> None:
+        if isinstance(part, RegionSet) and part.is_removed:  # with its QPs; other rails go on
+            self._loans.pop(part).release()
+            return
+        self._lending.fail_as_lost(
             "it was aborted, because a region was closed while it was lent. "
             "End the lease before closing the region",
             at_once=True,
@@ -157,7 +191,7 @@ class Lease(Resource, Generic[R]):
 
     def _destroy(self) -> None:
         if not self._is_over:
-            self._lending.ending.fail_as_lost(
+            self._lending.fail_as_lost(
                 "it was aborted, as the only way to take lent memory back without waiting. "
                 "End a lease with `async with` or aclose()",
                 at_once=True,
@@ -215,7 +249,7 @@ class Lends:
         await runtime.checkpoint()
         await self._wait_for_connection()
         lending = self._pipe.lending
-        part, make_remote = _parts_of(memory)
+        parts, make_remote = parts_of(memory)
         if lending.ending.error is not None:
             raise lending.ending.failure()
         if lending.ending.is_closing:
@@ -225,17 +259,17 @@ class Lends:
                 "the peer's aiordma is too old for leases. Upgrade it; or give it the region's own "
                 "remote, and close the connection before reusing the memory after a failed call."
             )
-        if not lending.link.can_use(part):
+        if not all(map(lending.link.can_use, parts)):
             raise ValueError("the memory belongs to another Device. Register it on conn.device")
         if lending.lender.is_full:
             raise RdmaError(f"{MAX_LEASES} leases are open on this connection. End some first.")
-        return Lease(runtime, lending, part, make_remote, grace)
+        return Lease(runtime, lending, lending.lender, parts, make_remote, grace)
 
 
-def _parts_of(memory: object) -> tuple[RegionSlice, Callable[[bytes], Any]]:
+def parts_of(memory: object) -> tuple[Sequence[RegionSlice], Callable[[bytes], Any]]:
     if isinstance(memory, RegionSlice):
         bare = memory.remote.to_bytes()
-        return memory, lambda lease: RemoteRegion.from_bytes(bare + lease)
+        return [memory], lambda lease: RemoteRegion.from_bytes(bare + lease)
     if isinstance(memory, Lendable):
         return memory._for_lease()  # noqa: SLF001 (a plain name would be public)
     raise TypeError(

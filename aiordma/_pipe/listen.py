@@ -23,12 +23,17 @@ class PipeListener(Resource):
 
     Attributes:
         reason_to_reject: Called for each new client. It returns why to reject it, or None.
+        choose_device: Called with each client's note. It returns the `Device` for its QP, or None
+            for the listener's; or it raises `Refused`.
+        nic: The NIC that has its address.
     """
 
     def __init__(self, settings: MessageSettings, handshake_timeout: float) -> None:
         super().__init__(current_runtime())
         self.acceptor = Acceptor[MessagePipe](self._runtime, handshake_timeout)
         self.reason_to_reject: Callable[[], str | None] = lambda: None
+        self.choose_device: Callable[[bytes], Device | None] = lambda _: None
+        self.nic: str | None = None
         self.pool = QpPool()
         self.host, self.port = "", 0
         self._settings = settings
@@ -45,7 +50,7 @@ class PipeListener(Resource):
         return f"<Listener for {self._settings.service} on {self.host} port {self.port}>"
 
     def start(self, qps: CmListener) -> None:
-        self._qps, self.host, self.port = qps, qps.host, qps.port
+        self._qps, self.host, self.port, self.nic = qps, qps.host, qps.port, qps.nic
         self._ownership.wrap(ownership_of(qps))
         qps.acceptor.on_end = self.acceptor.fail
         qps.acceptor.serve(lambda qp: self._begin_handshake(link_of(qp)))
@@ -60,7 +65,11 @@ class PipeListener(Resource):
             return refusal(own_reason)
         if self._qps is not None and self.waiting >= self._qps.backlog:
             return BACKLOG_IS_FULL
-        return Answer(True, greeting(self._settings.service))
+        try:
+            device = self.choose_device(after_greeting(private_data))
+        except Refused as reason:
+            return refusal(str(reason))
+        return Answer(True, greeting(self._settings.service), device)
 
     def _begin_handshake(self, link: Link) -> None:
         pending = PendingConnection(link, self._settings, self._on_change, is_client=False)
@@ -82,6 +91,11 @@ class PipeListener(Resource):
 
     def _destroy(self) -> None:
         self.acceptor.destroy()
+
+
+def after_greeting(private_data: bytes) -> bytes:
+    """The note that a client gave to `dial`, zero-padded."""
+    return private_data[len(greeting("")) :]
 
 
 async def bind(

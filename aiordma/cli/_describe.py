@@ -8,6 +8,7 @@ import msgspec
 
 from aiordma import Capabilities, DeviceInfo, PortInfo
 
+from .._core import Place, place_of_nic
 from . import _kinds
 
 CapabilityTable = dict[str, bool | int | str | None]
@@ -39,6 +40,8 @@ class DeviceFacts(msgspec.Struct):
     driver: str | None
     firmware: str | None
     model: str | None
+    numa_node: int | None
+    pci_path: list[str]
 
 
 def describe(device: DeviceInfo) -> DeviceFacts:
@@ -46,6 +49,7 @@ def describe(device: DeviceInfo) -> DeviceFacts:
     kind = _kinds.kind_of(device.name)
     # A software device's `device` is the Ethernet card that it borrows.
     is_nic = kind == "hardware"
+    place = place_of_nic(device.name) if is_nic else Place()
     return DeviceFacts(
         name=device.name,
         kind=kind,
@@ -54,6 +58,8 @@ def describe(device: DeviceInfo) -> DeviceFacts:
         driver=_driver(folder) if is_nic else None,
         firmware=_read(folder / "fw_ver") if is_nic else None,
         model=_model(folder) if is_nic else None,
+        numa_node=place.node,
+        pci_path=list(place.pci_path),
     )
 
 

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from .._drivers import Access
 from .._engine import LEASE_BYTES, check_lease
-from ._layout import Axis, Form, Layout
+from ._layout import Axis, Form, Home, Layout
 
 MAGIC = b"aiotnsrs"
 VERSION = 1
 MAX_TENSORS = 1 << 18
 MAX_DIMENSIONS = 64
+MAX_DEVICES = 64
+MAX_HOMES = 255
 MAX_BYTES = 64 << 20
 DTYPE = re.compile("[ -~]{1,255}")
 
@@ -23,9 +25,11 @@ _HEADER = struct.Struct("!8sBBIII")
 _COUNT = struct.Struct("!I")
 _FORM = struct.Struct("!IQBB")  # the item's size, the offset, dimensions, the dtype's length
 _AXIS = struct.Struct("!QqI")  # size, stride, and its list of pages counted from 1
+_DEVICES = struct.Struct("!BB")  # how many devices, and homes
 _READABLE = 1
 _WRITABLE = 2
 _LEASED = 4
+_HAS_DEVICES = 8
 
 
 class Description(NamedTuple):
@@ -48,18 +52,29 @@ def pack(description: Description) -> bytes:
             forms.append(_AXIS.pack(size, stride, page_lists.get(id(pages), 0)))
     flags = _READABLE * (Access.REMOTE_READ in access) | _WRITABLE * (Access.REMOTE_WRITE in access)
     counts = len(layout.names), len(layout.forms), len(page_lists)
+    flags |= _LEASED * bool(lease) | _HAS_DEVICES * bool(layout.devices)
     parts = [
-        _HEADER.pack(MAGIC, VERSION, flags | (_LEASED if lease else 0), *counts),
+        _HEADER.pack(MAGIC, VERSION, flags, *counts),
         lease or b"",
+        *(_pack_devices(layout) if layout.devices else ()),
         *lists,
         *forms,
         _swapped(array("I", layout.form_of)).tobytes(),
         _swapped(array("Q", layout.addrs)).tobytes(),
         _swapped(array("I", layout.rkeys)).tobytes(),
+        bytes(layout.home_of),
         "\0".join([*layout.names, ""]).encode(),
     ]
     _check_size(sum(map(len, parts)))
     return b"".join(parts)
+
+
+def _pack_devices(layout: Layout) -> list[bytes]:
+    return [
+        _DEVICES.pack(len(layout.devices), len(layout.homes)),
+        _swapped(array("Q", layout.devices)).tobytes(),
+        *(bytes([home.is_gpu]) + home.distances for home in layout.homes),
+    ]
 
 
 def parse(data: memoryview) -> Description:
@@ -76,14 +91,18 @@ def parse(data: memoryview) -> Description:
     _, _, flags, count, form_count, list_count = reader.fields(_HEADER)
     if count > MAX_TENSORS:
         raise ValueError(f"a set has at most {MAX_TENSORS} tensors, not {count}")
-    _require(flags <= _READABLE | _WRITABLE | _LEASED, "unknown flags")
+    _require(flags <= _READABLE | _WRITABLE | _LEASED | _HAS_DEVICES, "unknown flags")
     _require(form_count <= count and list_count <= MAX_DIMENSIONS * form_count, "too many forms")
     lease = reader.lease() if flags & _LEASED else None
+    devices, homes = reader.devices() if flags & _HAS_DEVICES else ([], [])
     page_lists = [reader.pages() for _ in range(list_count)]
     forms = [reader.form(page_lists) for _ in range(form_count)]
-    form_of, addrs, rkeys = (reader.column(code, count) for code in "IQI")
+    form_of, addrs = reader.column("I", count), reader.column("Q", count)
+    rkeys = reader.column("I", count * max(len(devices), 1))
+    home_of = bytes(reader.take(count if homes else 0))
+    _require(not home_of or max(home_of) < len(homes), "a missing home")
     _require(set(form_of) == set(range(form_count)), "a form that is missing or unused")
-    layout = Layout(reader.names(count), forms, form_of, addrs, rkeys)
+    layout = Layout(reader.names(count), forms, form_of, addrs, rkeys, (), devices, homes, home_of)
     _require(len(layout.places) == count, "a name twice")
     access = Access.REMOTE_READ if flags & _READABLE else Access(0)
     access |= Access.REMOTE_WRITE if flags & _WRITABLE else Access(0)
@@ -110,6 +129,14 @@ class _Reader:
     def lease(self) -> bytes:
         check_lease(lease := bytes(self.take(LEASE_BYTES)))
         return lease
+
+    def devices(self) -> tuple[list[int], list[Home]]:
+        count, home_count = self.fields(_DEVICES)
+        devices = self.column("Q", count).tolist()
+        _require(0 < count <= MAX_DEVICES, f"no device, or more than {MAX_DEVICES}")
+        _require(len(set(devices)) == count, "a device twice")
+        homes = [self.take(1 + count) for _ in range(home_count)]
+        return devices, [Home(bool(home[0]), bytes(home[1:])) for home in homes]
 
     def pages(self) -> bytes:
         return self.column("Q", *self.fields(_COUNT)).tobytes()

@@ -46,13 +46,23 @@ class Form(NamedTuple):
         return self._replace(axes=axes, offset=(self.offset + shift) & ADDRESS_MASK)
 
 
+class Home(NamedTuple):
+    """Where some tensors are, as a `Distance` to each of their set's devices."""
+
+    is_gpu: bool
+    distances: bytes
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     """Each column has an entry for each name. Every form is used by some tensor.
 
     Attributes:
         form_of: Indices into `forms`.
-        lkeys: Empty for a peer's tensors.
+        rkeys: A column for each device, one after another.
+        lkeys: The same. Empty for a peer's tensors.
+        devices: The `id_of` each device that they are registered on, if known.
+        home_of: Indices into `homes`. Both are empty if no device is nearer than another.
     """
 
     names: Sequence[str]
@@ -61,6 +71,9 @@ class Layout:
     addrs: Sequence[int]
     rkeys: Sequence[int]
     lkeys: Sequence[int] = ()
+    devices: Sequence[int] = ()
+    homes: Sequence[Home] = ()
+    home_of: Sequence[int] = ()
 
     @functools.cached_property
     def places(self) -> dict[str, int]:
@@ -68,13 +81,22 @@ class Layout:
 
     def subset(self, names: Iterable[str | int]) -> "Layout":
         places = self._places_of(names)
+        count = len(self.names)
 
-        def pick(column: Sequence[Any]) -> list[Any]:
-            return list(map(column.__getitem__, places)) if column else []
+        def pick(columns: Sequence[Any]) -> list[Any]:
+            starts = range(0, len(columns), count or 1)
+            return [columns[start + place] for start in starts for place in places]
 
         forms, form_of = _used(self.forms, pick(self.form_of))
-        return Layout(
-            pick(self.names), forms, form_of, pick(self.addrs), pick(self.rkeys), pick(self.lkeys)
+        return replace(
+            self,
+            names=pick(self.names),
+            forms=forms,
+            form_of=form_of,
+            addrs=pick(self.addrs),
+            rkeys=pick(self.rkeys),
+            lkeys=pick(self.lkeys),
+            home_of=pick(self.home_of),
         )
 
     def pages(self, numbers: Any, dim: int) -> "Layout":

@@ -1,14 +1,18 @@
 """Finding the memory of a set of tensors, and registering it."""
 
+from array import array
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
-from .._core import Device, domain_of, register_spans
+from .._core import Device, RegionSet, domain_of, id_of, register_spans
 from .._drivers import Access
 from .._engine import Reactor, address_of, dtype_of, next_turn, plain_view
-from .._errors import UnsupportedError
-from .._runtime import factory
-from ._description import DTYPE, MAX_TENSORS
+from .._errors import RdmaError, UnsupportedError
+from .._runtime import Lane, factory, ownership_of
+from ._description import DTYPE, MAX_DEVICES, MAX_TENSORS
+from ._homes import find_homes
 from ._layout import Axis, Form, Layout, quoted
 from ._sets import Registration, TensorSet
 
@@ -19,14 +23,17 @@ LOCAL_ONLY = Access(0)
 
 @factory  # type: ignore[type-var]  # a TensorSet closes as a Resource does, but has views
 async def register(
-    device: Device, tensors: Mapping[Any, Any] | Iterable[Any], *, access: Access = LOCAL_ONLY
+    device: Device | Iterable[Device],
+    tensors: Mapping[Any, Any] | Iterable[Any],
+    *,
+    access: Access = LOCAL_ONLY,
 ) -> TensorSet:
     """Register tensors where they are. Memory that several of them share is pinned once.
 
     Cancelling waits for the registration to finish, and undoes it.
 
     Args:
-        device: That of the connections which will move them.
+        device: That of the connections which will move them; or several, such as `rails.devices`.
         tensors: By name, as in a state dict; or a list, whose names are `"0"`, `"1"` and so on.
             Each is a DLPack tensor, a NumPy array or a buffer, with any strides.
         access: `REMOTE_READ` lets a peer `pull` from the set, and `REMOTE_WRITE` lets it `push`.
@@ -37,11 +44,9 @@ async def register(
         RdmaError: They cannot be pinned, most often for the locked-memory limit.
         ClosedError: The device is closed.
     """
-    if not isinstance(device, Device):
-        raise TypeError(f"expected a Device, such as conn.device, not {type(device).__name__}")
-    domain = domain_of(device)
-    domain.check_usable()
-    reactor = domain.runtime.reactor
+    devices = _checked_devices(device)
+    runtime = domain_of(devices[0]).runtime
+    reactor = runtime.reactor
     names, values = _names_and_values(tensors)
     found = _Found()
     for place, value in enumerate(values):
@@ -57,12 +62,60 @@ async def register(
     if found.read_only is not None and access & (Access.REMOTE_WRITE | Access.LOCAL_WRITE):
         raise ValueError(f"{quoted(found.read_only)} is read-only, so it cannot have {access!r}")
     spans, span_of = await found.spans(reactor)
-    regions = await register_spans(device, spans, access, readonly=found.read_only is not None)
-    # An empty tensor has no memory, and its span is the -1st.
-    rkeys = list(map([*regions.rkeys, 0].__getitem__, span_of))
-    lkeys = list(map([*regions.lkeys, 0].__getitem__, span_of))
-    layout = Layout(names, found.forms, found.form_of, found.addrs, rkeys, lkeys)
+    with ExitStack() as undo:
+        regions = await _register_on(devices, spans, access, found.read_only is not None, undo)
+        devices = [region.device for region in regions]
+        rkeys, lkeys = array("I"), array("I")
+        for region in regions:  # an empty tensor has no memory, and its span is the -1st
+            rkeys.fromlist(list(map([*region.rkeys, 0].__getitem__, span_of)))
+            lkeys.fromlist(list(map([*region.lkeys, 0].__getitem__, span_of)))
+        ids = list(map(id_of, devices))
+        layout = Layout(names, found.forms, found.form_of, found.addrs, rkeys, lkeys, ids)
+        if len(devices) > 1:
+            extents = [span[:2] for span in spans]
+            homes, home_of = await runtime.workers.run(
+                Lane.CONTROL, lambda: find_homes(devices, extents, span_of)
+            )
+            layout = replace(layout, homes=homes, home_of=home_of)
+        undo.pop_all()
     return TensorSet(Registration(regions, found.read_only), layout)
+
+
+def _checked_devices(given: Any) -> list[Device]:
+    is_several = isinstance(given, Iterable) and not isinstance(given, str)
+    devices = list(given) if is_several else [given]
+    for device in devices:
+        if not isinstance(device, Device):
+            raise TypeError(f"expected a Device, such as conn.device, not {type(device).__name__}")
+        if not (len(devices) > 1 and domain_of(device).adapter.is_removed):
+            domain_of(device).check_usable()
+    devices = list(dict.fromkeys(devices))
+    if not 0 < len(devices) <= MAX_DEVICES:
+        raise ValueError(f"a set is registered on 1 to {MAX_DEVICES} devices, not {len(devices)}")
+    return devices
+
+
+async def _register_on(
+    devices: list[Device],
+    spans: list[tuple[int, int, Any]],
+    access: Access,
+    readonly: bool,
+    undo: ExitStack,
+) -> list[RegionSet]:
+    """A device whose NIC has been removed is left out, unless that leaves none."""
+    regions: list[RegionSet] = []
+    for device in devices:
+        try:
+            region = await register_spans(device, spans.copy(), access, readonly=readonly)
+        except RdmaError:
+            if not domain_of(device).adapter.is_removed or (device is devices[-1] and not regions):
+                raise
+        else:
+            undo.callback(region.abort)
+            if regions:  # the first stands for the set, so that a leak gives one warning
+                ownership_of(region).give_to_library()
+            regions.append(region)
+    return regions
 
 
 def _names_and_values(tensors: Any) -> tuple[list[str], list[Any]]:

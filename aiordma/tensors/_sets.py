@@ -1,7 +1,8 @@
 """A set of registered tensors, and a peer's."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, NamedTuple, NoReturn, Protocol, Self
 
@@ -26,7 +27,7 @@ class Carrier(Protocol):
 class Registration(NamedTuple):
     """What a `TensorSet` shares with its views."""
 
-    regions: RegionSet
+    regions: Sequence[RegionSet]  # one for each device
     read_only: str | None  # the name of a tensor that is, which makes the whole set so
 
 
@@ -140,13 +141,18 @@ class TensorSet(NamedTensors, Lendable[RemoteTensorSet]):
 
     @property
     def device(self) -> Device:
-        """The device that it is registered on."""
-        return self._regions.device
+        """The device that it is registered on; of several, the first."""
+        return self._regions[0].device
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """All the devices that it is registered on."""
+        return tuple([region.device for region in self._regions])
 
     @property
     def access(self) -> Access:
         """Who may touch it."""
-        return self._regions.access
+        return self._regions[0].access
 
     @property
     def remote(self) -> RemoteTensorSet:
@@ -168,7 +174,7 @@ class TensorSet(NamedTensors, Lendable[RemoteTensorSet]):
             ClosedError: The set or the connection is closed.
             PeerClosedError, ConnectionLostError, CompletionError: The connection has ended.
         """
-        await connection.read_many(await self._plan(theirs, Access.REMOTE_READ))
+        await self._move(connection, theirs, is_pull=True)
 
     async def push(self, connection: Carrier, theirs: RemoteTensorSet) -> None:
         """Copy each tensor to the peer's tensor of the same name, with RDMA writes.
@@ -176,20 +182,21 @@ class TensorSet(NamedTensors, Lendable[RemoteTensorSet]):
         The peer has the bytes before any message, call or reply that is sent afterwards. Errors and
         cancellation are as for `pull`.
         """
-        await connection.write_many(await self._plan(theirs, Access.REMOTE_WRITE))
+        await self._move(connection, theirs, is_pull=False)
 
     @property
     def closed(self) -> bool:
         """Whether it has been closed."""
-        return self._regions.closed
+        return all(region.closed for region in self._regions)
 
     async def aclose(self) -> None:
         """Wait up to a second for transfers that use it, and unpin it. If cancelled, it aborts."""
-        await self._regions.aclose()
+        await self.__aexit__(None, None, None)
 
     def abort(self) -> None:
         """Unpin it at once, and abort the connections that are still using it."""
-        self._regions.abort()
+        for region in self._regions:
+            region.abort()
 
     async def __aenter__(self) -> Self:
         return self
@@ -200,7 +207,10 @@ class TensorSet(NamedTensors, Lendable[RemoteTensorSet]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await self._regions.__aexit__(kind, error, traceback)
+        with ExitStack() as undo:
+            undo.callback(self.abort)
+            for region in self._regions:
+                await region.__aexit__(kind, error, traceback)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a TensorSet cannot be copied or pickled; give a peer its .remote")
@@ -208,7 +218,7 @@ class TensorSet(NamedTensors, Lendable[RemoteTensorSet]):
     def _view(self, layout: Layout) -> Self:
         return type(self)(self._registration, layout)
 
-    def _for_lease(self) -> tuple[RegionSet, Callable[[bytes], RemoteTensorSet]]:
+    def _for_lease(self) -> tuple[Sequence[RegionSet], Callable[[bytes], RemoteTensorSet]]:
         self._check_open()
         layout, access = self._layout, self.access
         return self._regions, lambda lease: RemoteTensorSet(Description(layout, access, lease))
@@ -217,21 +227,33 @@ class TensorSet(NamedTensors, Lendable[RemoteTensorSet]):
         if self.closed:
             raise ClosedError("the TensorSet is closed")
 
-    async def _plan(self, theirs: RemoteTensorSet, needs: Access) -> object:
+    async def _move(self, connection: Carrier, theirs: RemoteTensorSet, *, is_pull: bool) -> None:
+        layout, _, lease = self._checked(theirs, is_pull=is_pull)
+        if len(self._regions) > 1 or len(layout.devices) > 1:
+            raise ValueError(
+                "a set that is registered on several devices moves only over rails. "
+                "For one connection, register it on conn.device"
+            )
+        reactor = domain_of(self.device).runtime.reactor
+        strided = await plan(
+            reactor, self._regions[0], self._layout, layout, lease, is_pull=is_pull
+        )
+        await (connection.read_many(strided) if is_pull else connection.write_many(strided))
+
+    def _checked(self, theirs: RemoteTensorSet, *, is_pull: bool) -> Description:
         if not isinstance(theirs, RemoteTensorSet):
             raise TypeError(
                 f"the peer's side must be a RemoteTensorSet, not {type(theirs).__name__}"
             )
-        reactor = domain_of(self.device).runtime.reactor
-        reactor.check()
+        domain_of(self.device).runtime.reactor.check()
         self._check_open()
-        is_pull = needs is Access.REMOTE_READ
-        layout, access, lease = theirs._description  # noqa: SLF001 (a plain name would be public)
-        if needs not in access:
+        needs = Access.REMOTE_READ if is_pull else Access.REMOTE_WRITE
+        description = theirs._description  # noqa: SLF001 (a plain name would be public)
+        if needs not in description.access:
             raise ValueError(f"the peer must register its tensors with access=Access.{needs.name}")
         if is_pull and (name := self._registration.read_only) is not None:
             raise ValueError(
                 f"{quoted(name)} is read-only or a copy, so nothing can be pulled into its set. "
                 "Register the other tensors without it"
             )
-        return await plan(reactor, self._regions, self._layout, layout, lease, is_pull=is_pull)
+        return description

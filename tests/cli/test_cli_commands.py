@@ -72,7 +72,7 @@ def test_devices_json():
     port |= {"addresses": ["127.0.0.1"], "max_message": 1 << 30, "rate": None}
     soft = json.loads(aiordma("devices", "--json").stdout)["devices"][-1]
     assert soft.pop("capabilities") == dataclasses.asdict(list_devices()[-1].capabilities)
-    unknown = dict.fromkeys(["driver", "firmware", "model"])
+    unknown = dict.fromkeys(["driver", "firmware", "model", "numa_node"]) | {"pci_path": []}
     assert soft == {"name": "soft", "kind": "tcp", "ports": [port], **unknown}
 
 

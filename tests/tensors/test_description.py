@@ -105,3 +105,34 @@ def test_a_lease_follows_the_counts_and_stays_with_every_view():
     assert bytes.fromhex(lease) in remote.subset(["k"]).pages([1]).narrow(1, 0, 1).to_bytes()
     with pytest.raises(ValueError, match="lease is malformed"):
         RemoteTensorSet.from_bytes(data.replace(b"\x0112345678", b"\x0212345678"))
+
+
+DEVICES = {
+    "flags": "0b",
+    "pages": "02 02 6162636465666768 7172737475767778 000304 010400" + FIELDS["pages"],
+    "rkeys": FIELDS["rkeys"] + "00000001 00000002 00000003" + "01 00 01",
+}
+
+
+def test_each_device_has_its_own_keys_and_distances_in_every_view():
+    data = bytes.fromhex("".join((FIELDS | DEVICES).values()))
+    assert RemoteTensorSet.from_bytes(data).to_bytes() == data
+    view = RemoteTensorSet.from_bytes(data).subset(["ß", "step"])
+    layout = RemoteTensorSet.from_bytes(view.to_bytes())._layout
+    assert list(layout.devices) == [0x6162636465666768, 0x7172737475767778]
+    assert list(layout.rkeys) == [0x51525354, 0x41424344, 3, 2]
+    assert [layout.homes[home] for home in layout.home_of] == [(True, b"\4\0"), (False, b"\3\4")]
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "text"),
+    [
+        ("pages", "00 00", "no device"),
+        ("pages", "02 00" + "61" * 16, "a device twice"),
+        ("rkeys", "00" * 24 + "00 02 00", "a missing home"),
+    ],
+)
+def test_malformed_devices_are_refused(field, value, text):
+    fields = FIELDS | DEVICES | {field: value}
+    with pytest.raises(ValueError, match=text):
+        RemoteTensorSet.from_bytes(bytes.fromhex("".join(fields.values())))

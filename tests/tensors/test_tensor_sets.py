@@ -192,7 +192,7 @@ async def test_shared_memory_is_pinned_and_moved_once_and_neighbours_merge(qp_pa
 
     a, b = qp_pair
     async with both(a, b, model(), model()) as (mine, theirs):
-        assert len(mine._regions.lkeys) == 2
+        assert len(mine._regions[0].lkeys) == 2
         soft = driver_qp(a)
         before = soft.requests_posted
         await mine.push(a, theirs)
