@@ -1,6 +1,7 @@
 """What can go wrong. The type says whose doing it was; the message says what to do."""
 
 import enum
+from typing import Any, Self
 
 
 class Status(enum.IntEnum):
@@ -70,6 +71,19 @@ class RdmaError(Exception):
 
     reason: Reason | None = None
     safe_to_retry: bool = False
+
+    def __copy__(self) -> Self:
+        """Each task raises a copy, and may set attributes on it.
+
+        `copy` would otherwise use `copyreg`, where Dask installs tblib's hook for all exceptions.
+        Its copies share one `__dict__`.
+        """
+        recipe: Any = self.__reduce__()
+        twin: Self = recipe[0](*recipe[1])
+        twin.__dict__.update(self.__dict__)
+        if isinstance(self, OSError) and isinstance(twin, OSError):
+            twin.errno = self.errno
+        return twin
 
 
 class ClosedError(RdmaError):

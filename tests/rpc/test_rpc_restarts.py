@@ -112,7 +112,5 @@ async def test_a_restart_fails_no_call_and_a_kill_only_those_in_doubt(prefix, ho
     assert len(ran) == len(set(ran)), "a call ran twice"
     assert set(load.done) <= set(ran) <= {*load.done, *load.failed}
     assert 1 <= len(load.failed) <= 8
-    assert not all(error.safe_to_retry for error in load.failed.values())
-    for number, error in load.failed.items():
-        assert error.reason is Reason.PEER_LOST
-        assert not (error.safe_to_retry and number in ran), "it ran, and its error says otherwise"
+    for error in load.failed.values():
+        assert (error.reason, error.safe_to_retry) == (Reason.PEER_LOST, False)
