@@ -1,80 +1,84 @@
-"""Push a model's weights to several workers at once, and check what each got.
+"""A trainer takes a step, and updates its workers' language model in place.
 
-    python weight_push.py worker [HOST [PORT]]
-    python weight_push.py push HOST:PORT...
+    python weight_push.py worker MODEL [HOST [PORT]]
+    python weight_push.py trainer MODEL HOST:PORT...
 
-Each end registers its weights once. A worker reads them from the trainer's memory into its own,
-with no copy. With torch, `model.state_dict()` takes the place of `new_model()`.
+MODEL is a folder, or a name on the model hub such as distilbert/distilgpt2. It needs torch and
+transformers. Each end registers its weights once, and a worker reads them from the trainer's memory
+into its own, with no copy.
 """
 
 import asyncio
 import sys
-import zlib
 
-import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
 
 import aiordma
 from aiordma import Access, rpc, tensors
 
-
-def new_model() -> dict[str, np.ndarray]:
-    random = np.random.default_rng()
-    model = {"embedding": random.random((2048, 256), np.float32)}
-    for layer in range(4):
-        model[f"{layer}.weight"] = random.random((256, 256)).astype(np.float16)
-        model[f"{layer}.bias"] = random.random(256, np.float32)
-    return model
+BATCH = torch.arange(1, 9)[None]  # token numbers
 
 
-def checksums(model: dict[str, np.ndarray]) -> dict[str, int]:
-    return {name: zlib.crc32(array.data) for name, array in model.items()}
+@torch.no_grad()
+def logits_of(model: torch.nn.Module, batch: torch.Tensor) -> torch.Tensor:
+    return model(batch).logits
 
 
-async def worker(host: str = "localhost", port: str = "0") -> None:
-    model = new_model()
+def train(model: torch.nn.Module) -> None:
+    model(BATCH, labels=BATCH).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.01).step()  # in place, so the registration holds
+
+
+async def worker(model: torch.nn.Module, host: str = "localhost", port: str = "0") -> None:
     server = rpc.Server()
+    in_use = asyncio.Lock()  # no answer may come from half-updated weights
 
     @server.method
-    async def load(theirs: tensors.RemoteTensorSet) -> dict[str, int]:
-        await weights.pull(rpc.current_connection(), theirs)
-        return await asyncio.to_thread(checksums, model)
+    async def load(theirs: tensors.RemoteTensorSet) -> None:
+        async with in_use:
+            await weights.pull(rpc.current_connection(), theirs)
+
+    @server.method
+    async def logits(batch: torch.Tensor) -> torch.Tensor:
+        async with in_use:
+            return await asyncio.to_thread(logits_of, model, batch)
 
     async with (
         aiordma.open_device() as device,
-        tensors.register(device, model) as weights,
+        tensors.register(device, model.state_dict()) as weights,
         server.listen(host, int(port), device=device) as listener,
     ):
         print(f"listening on port {listener.port}", flush=True)
         await listener.wait_closed()
 
 
-async def push(*addresses: str) -> None:
-    model = new_model()
-    expected = checksums(model)
-
-    async def push_to(address: str) -> None:
+async def trainer(model: torch.nn.Module, *addresses: str) -> None:
+    async def update(address: str) -> None:
         host, _, port = address.rpartition(":")
-        async with (
-            rpc.connect(host, int(port), device=device) as client,
-            client.lend(weights) as lease,  # once this ends, training may change the weights
-        ):
-            found = await client.call("load", lease.remote, timeout=60)
-        print(f"{address} has {len(found)} arrays, equal: {found == expected}")
+        async with rpc.connect(host, int(port), device=device) as client:
+            before = torch.equal(await client.call("logits", BATCH), expected)
+            async with client.lend(weights) as lease:  # once this ends, training may go on
+                await client.call("load", lease.remote)
+            after = torch.equal(await client.call("logits", BATCH), expected)
+        print(f"{address} took {len(weights)} tensors. Logits equal: {before} before, {after} now")
 
     async with (
         aiordma.open_device() as device,
-        tensors.register(device, model, access=Access.REMOTE_READ) as weights,
-        asyncio.TaskGroup() as tasks,
+        tensors.register(device, model.state_dict(), access=Access.REMOTE_READ) as weights,
     ):
-        for address in addresses:
-            tasks.create_task(push_to(address))
+        await asyncio.to_thread(train, model)
+        expected = await asyncio.to_thread(logits_of, model, BATCH)
+        async with asyncio.TaskGroup() as tasks:
+            for address in addresses:
+                tasks.create_task(update(address))
 
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["worker", *where] if len(where) <= 2:
-            asyncio.run(worker(*where))
-        case ["push", *addresses] if addresses:
-            asyncio.run(push(*addresses))
+        case ["worker", name, *where] if len(where) <= 2:
+            asyncio.run(worker(AutoModelForCausalLM.from_pretrained(name), *where))
+        case ["trainer", name, *addresses] if addresses:
+            asyncio.run(trainer(AutoModelForCausalLM.from_pretrained(name), *addresses))
         case _:
             sys.exit(__doc__)

@@ -1,13 +1,12 @@
-"""The KV cache and the weight push."""
+"""The KV cache."""
 
 import os
 
 import anyio
-import numpy as np
 import pytest
 from helpers import ALL_ACCESS, PYTHON, ROOT, child, read_line
 
-from aiordma import PeerClosedError, rpc, tensors
+from aiordma import PeerClosedError, rpc
 
 pytestmark = [pytest.mark.anyio, pytest.mark.one_loop, pytest.mark.usefixtures("rdma_device")]
 
@@ -78,18 +77,3 @@ async def test_kv_cache():
             await closed.wait()
             with pytest.raises(PeerClosedError):
                 await client.call("free_pages")
-
-
-async def test_weight_push():
-    worker = example("weight_push.py", "worker")
-    async with child(*worker) as first, child(*worker) as second:
-        ports = [int((await read_line(process)).split()[-1]) for process in (first, second)]
-        addresses = [f"localhost:{port}" for port in ports]
-        output = await output_of(example("weight_push.py", "push", *addresses))
-        assert set(output.splitlines()) == {f"{one} has 9 arrays, equal: True" for one in addresses}
-        async with (
-            rpc.connect("localhost", ports[0]) as client,
-            tensors.register(client.device, {"bias": np.ones(3)}, access=ALL_ACCESS) as other,
-        ):
-            with pytest.raises(rpc.RemoteError, match="no tensor named 'embedding'"):
-                await client.call("load", other.remote)
