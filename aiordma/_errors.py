@@ -80,7 +80,7 @@ class RdmaError(Exception):
         """
         recipe: Any = self.__reduce__()
         twin: Self = recipe[0](*recipe[1])
-        twin.__dict__.update(self.__dict__)
+        twin.__setstate__(recipe[2] if len(recipe) > 2 else None)
         if isinstance(self, OSError) and isinstance(twin, OSError):
             twin.errno = self.errno
         return twin

@@ -16,6 +16,7 @@ from msgspec.msgpack import Ext, encode
 
 with atheris.instrument_imports(include=["aiordma.rpc"]):
     from aiordma import RemoteRegion
+    from aiordma._engine import Gather
     from aiordma._pipe.wire import Violation
     from aiordma.rpc import _frames as frames
     from aiordma.rpc._codec import ARRAY, UNTYPED, Malformed
@@ -67,7 +68,7 @@ def some_rest(data: atheris.FuzzedDataProvider) -> tuple[int, bytes]:
 def test_one_input(raw: bytes) -> None:
     kind, rest = some_rest(atheris.FuzzedDataProvider(raw))
     try:
-        body, attachments = frames.split_rest(kind, rest)
+        body, attachments = frames.split_rest(kind, Gather([rest]))
     except Violation:
         return
     with suppress(Violation):

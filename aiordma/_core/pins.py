@@ -36,7 +36,6 @@ _REMOTE = int(Access.REMOTE_READ | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
 # We learn of data only from completions, so our own registrations need no ordering.
 _TO_SEND = int(Access.RELAXED_ORDERING)
 _TO_FILL = int(Access.RELAXED_ORDERING | Access.LOCAL_WRITE)
-_TO_OFFER = int(Access.RELAXED_ORDERING | Access.REMOTE_READ)
 
 
 def whole_pages(nbytes: int) -> mmap.mmap:
@@ -242,13 +241,14 @@ class Pins:
         """A QP's own buffers. The caller registers it, with the QP's other blocking calls."""
         return self._new([span_of(pool)], _TO_FILL)
 
-    async def for_offer(self, piece: memoryview, limit: int | None) -> Pin | None:
-        """For the peer to read. None if it would pass `limit`, or the memory cannot be pinned."""
+    async def for_piece(self, piece: memoryview, access: int, limit: int | None) -> Pin | None:
+        """For part of a long message. None if it would pass `limit`, or cannot be pinned."""
         self._check_usable()
         if not _offer_budget.take(len(piece), limit):
             return None
         try:
-            return await self._register(self._new([span_of(piece[:])], _TO_OFFER, _offer_budget))
+            pin = self._new([span_of(piece[:])], _TO_SEND | int(access), _offer_budget)
+            return await self._register(pin)
         except RdmaError:
             return None
 

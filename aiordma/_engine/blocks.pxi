@@ -123,6 +123,12 @@ cdef class Gather:
         self.copy_to(PyBytes_AS_STRING(data), nbytes)
         return data
 
+    def take_into(self, memoryview target not None):
+        if target.readonly or not is_flat(target):
+            raise ValueError("the target must be flat and writable")
+        self.check_has(len(target))
+        self.copy_to(<char*>address_of(target), len(target))
+
     def clear(self):
         self.sources, self.left = [], 0
 

@@ -81,8 +81,12 @@ cdef class Link:
         return self.qp.write_many(pairs)
 
     def start_read(self, local, remote):
-        """Await this to pin `local`, if it is not a region, and post a read. It gives a `Read`."""
+        """Await this to pin `local`, if it is not a region, and post a read: a `Transfer`."""
         return start_read(self.qp, local, remote)
+
+    def start_write(self, local, remote, pin):
+        """Post a write from a region; or from a flat buffer, whose `pin` it destroys when done."""
+        return start_write(self.qp, local, remote, pin)
 
     def deliver_to(self, on_message, on_end):
         """Call `on_message` for each message, then `on_end(error)` once, from the loop.

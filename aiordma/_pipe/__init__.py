@@ -6,6 +6,7 @@ The handshake and the frames are exported for `aiordma ping`, which speaks them 
 from .._cm import late_error
 from .connect import dial
 from .delivery import LongReader
+from .direct import DirectWrites
 from .handshake import MAGIC, Handshake, Refused, check_greeting, greeting
 from .lending import Lease, Lendable, Lends
 from .listen import PipeListener, bind
@@ -34,6 +35,7 @@ __all__ = [
     "RESERVED_SLOTS",
     "SLOT_BYTES",
     "ConnectionOptions",
+    "DirectWrites",
     "Feature",
     "Handshake",
     "Lease",

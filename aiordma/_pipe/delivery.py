@@ -2,7 +2,7 @@
 
 import typing
 
-from .._engine import WaitQueue
+from .._engine import Gather, WaitQueue
 from .._errors import RdmaError
 from .._loops import Loop
 from .ending import Ending
@@ -31,8 +31,11 @@ class Consumer(typing.Protocol):
 
     def on_message(self, message: bytes) -> None: ...
 
+    def on_copied_message(self, message: Gather) -> None:
+        """A message of several frames, all of which are here. Copy it out before returning."""
+
     async def on_long_message(self, reader: LongReader) -> None:
-        """Read or skip the whole message. It may await nothing but `reader`."""
+        """Any other message of several frames. Read or skip all of it."""
 
     def on_end(self) -> None:
         """The pipe has ended, and all that had arrived whole has been delivered."""
@@ -68,7 +71,7 @@ class Delivery:
                 if not isinstance(message, LongMessage):
                     self._consumer.on_message(protocol.take_whole())
                 elif message.is_fully_copied:
-                    self._read_without_task()
+                    self._consumer.on_copied_message(protocol.take_parts(message))
                 elif protocol.should_await_all_parts(message):
                     break
                 else:
@@ -86,11 +89,6 @@ class Delivery:
     def fail(self, violation: Violation) -> None:
         self._protocol.drop_inbox()
         self._ending.on_protocol_end(violation)
-
-    def _read_without_task(self) -> None:
-        """All of the message is here, so the reader never waits, and needs no task."""
-        for _ in self._read_long_message().__await__():
-            raise AssertionError("the consumer has awaited something other than its reader")
 
     async def _read_long_message(self) -> None:
         inbox = self._protocol.inbox

@@ -9,6 +9,7 @@ from .._engine import Link, Lock, RegionSlice, RemoteRegion, WaitQueue, byte_vie
 from .._errors import ClosedError, PeerClosedError, RdmaError
 from .._runtime import Hooks, Ownership, current_runtime
 from .delivery import Consumer, Delivery
+from .direct import DirectWrites
 from .ending import Ending
 from .keepalive import KeepaliveTimer
 from .lending import Lending
@@ -29,7 +30,7 @@ class MessagePipe:
 
     Attributes:
         where: The peer's host and port, as errors and logs name them.
-        max_size: The largest message that the peer takes.
+        max_size: The largest message that the peer takes. `own_max_size` is this end's.
         features: Those that both ends have announced.
         closed: This end has closed it. One that has only failed has an `error`, and is still open.
     """
@@ -43,7 +44,7 @@ class MessagePipe:
         self.peer: Endpoint = link.peer
         self.local: Endpoint = link.local
         self.where = f"{self.peer.host} port {self.peer.port}"
-        self.max_size = theirs.max_size
+        self.max_size, self.own_max_size = theirs.max_size, settings.limits.max_size
         self.cancel_grace = link.cancel_grace
         self.closed = False
         self.ownership = runtime.resources[self] = Ownership(
@@ -73,6 +74,7 @@ class MessagePipe:
         )
         self._receiver = Receiver(link, protocol, ending, self._arrivals)
         self._flush_seconds = min(settings.keepalive or FLUSH_SECONDS, FLUSH_SECONDS)
+        self._direct: DirectWrites | None = None
         self._keepalive = None
         if settings.keepalive is not None:
             self._keepalive = KeepaliveTimer(link, protocol, ending, settings.keepalive)
@@ -117,12 +119,27 @@ class MessagePipe:
         if (wait := self.sending(data)) is not None:
             await wait
 
-    def send_in_turn(self, data: Any, on_sent: Callable[[], object]) -> Awaitable[None]:
+    def send_in_turn(
+        self, data: Any, on_sent: Callable[[], object] | None, must_copy: bool = False
+    ) -> Awaitable[None]:
         """As `send`, and calling `on_sent` when the last frame is queued.
 
         That can be long before it returns, as a long message then waits for the peer to read it.
+        With `must_copy`, the peer reads only memory that the CPU cannot.
         """
-        return self._sender.send(data, on_sent)
+        return self._sender.send(data, on_sent, must_copy)
+
+    def is_worth_copying(self, part: bytes | memoryview | RegionSlice) -> bool:
+        """Whether a flat part of a message is within `copy_limit`, and can be copied."""
+        return self._sender.is_worth_copying(part)
+
+    def has_spare_credits(self) -> bool:
+        """Whether more than half of the peer's window is free."""
+        return self._protocol.credits > self._protocol.few_credits
+
+    def wait_for_spare_credits(self) -> Awaitable[None]:
+        """Wait for `has_spare_credits`, or until others have sent a window of frames."""
+        return self._sender.wait_for_spare_credits()
 
     def enqueue(self, data: bytes, *, urgent: bool) -> None:
         """Queue a one-frame message, to be sent when there is a credit. It never waits or raises.
@@ -288,12 +305,19 @@ class MessagePipe:
             await self._ending.wait()
             raise self._ending.failure() from None
 
+    def direct_writes(self) -> DirectWrites:
+        if self._direct is None:
+            self._direct = DirectWrites(self._link, self._protocol, self._ending)
+        return self._direct
+
     def counters(self) -> dict[str, int]:
         """The fields of `ConnectionStats`."""
         protocol, qp = self._protocol, self._link.counters()
         offered = sum(offer.pinned_bytes for offer in self._sender.offers)
         rings = self._link.pinned_bytes + self._link.wide_ring_bytes
         pinned = rings + offered + self._receiver.pinned_bytes
+        if self._direct is not None:
+            pinned += self._direct.pinned_bytes
         return {
             "messages_sent": protocol.messages_sent,
             "messages_received": protocol.messages_received,

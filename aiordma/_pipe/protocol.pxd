@@ -17,7 +17,8 @@ cdef class Protocol:
     cdef public object ours, theirs, inbox, on_arrival, consumer, control_handlers, features
     cdef public object _outlet, _emit, _has_room, _on_room, _on_end, _on_audit
     cdef public LongMessage _newest
-    cdef public bint has_ended, _awaits_pong, send_closed, wants_room, _has_heard_widen
+    cdef public bint has_ended, _awaits_pong, send_closed, wants_room, watches_credits
+    cdef public bint _has_heard_widen
     cdef public Py_ssize_t body_bytes, _wide_body_bytes, whole_limit
     cdef public int64_t credits, few_credits, offers_out, _offers_in, _owed
     cdef public int64_t _max_size, _their_window, _half_window, _peer_credits
@@ -56,6 +57,7 @@ cdef class Protocol:
     cpdef _note_taken(self, bytes data)
     cpdef bint should_await_all_parts(self, LongMessage message) except -1
     cpdef bytes take_joined(self, LongMessage message)
+    cpdef take_parts(self, LongMessage message)
     cpdef take_into(self, LongMessage message, view)
     cdef _finish_taking(self, LongMessage message)
     cdef _note_long_taken(self, LongMessage message)

@@ -112,6 +112,7 @@ class Protocol:
         self.few_credits = theirs.window // 2
         self.offers_out = 0
         self.wants_room = False  # a sender is waiting; only then do credits call `on_room`
+        self.watches_credits = False  # the same, for a sender that lets others go first
         self._awaits_pong = False
 
         self.inbox: deque[bytes | LongMessage] = deque()
@@ -292,7 +293,7 @@ class Protocol:
         if self.frames_sent >= self._next_audit:
             self._next_audit = self.frames_sent + FRAMES_PER_AUDIT
             self._on_audit()
-        if returned and self.wants_room:
+        if returned and (self.wants_room or self.watches_credits):
             self._on_room()
 
     def _receive_other(self, kind: int, body: memoryview) -> None:
@@ -414,6 +415,12 @@ class Protocol:
         data = b"".join(message.parts)  # type: ignore[arg-type]
         self._finish_taking(message)
         return data
+
+    def take_parts(self, message: LongMessage) -> Gather:
+        """As `take_joined`, with no copy."""
+        parts = Gather(list(message.parts))  # type: ignore[arg-type]
+        self._finish_taking(message)
+        return parts
 
     def take_into(self, message: LongMessage, view: memoryview) -> None:
         """As `take_joined`, into the start of `view`."""

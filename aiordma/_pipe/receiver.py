@@ -7,11 +7,11 @@ from io import BytesIO
 from .._core import SMALLEST_PIECE
 from .._engine import (
     Link,
-    Read,
     RegionSlice,
     RemoteRegion,
+    Transfer,
     WaitQueue,
-    cancel_reads,
+    cancel_transfers,
     uninitialized_bytes,
 )
 from .._errors import RdmaError
@@ -23,10 +23,10 @@ LARGEST_READ = 4 << 20
 READS_AHEAD = 2  # the NIC works on one while the next is pinned, and the previous one unpinned
 
 
-def new_store(nbytes: int) -> BytesIO:
+def new_store(nbytes: int, *, zeroed: bool = False) -> BytesIO:
     """A buffer to be filled whole. With no view left on it, `getvalue` does not copy."""
     try:
-        return BytesIO(uninitialized_bytes(nbytes))
+        return BytesIO(bytes(nbytes) if zeroed else uninitialized_bytes(nbytes))
     except (MemoryError, OverflowError):
         raise RdmaError(
             f"cannot allocate {nbytes} bytes for a message. Free some memory, or lower max_size."
@@ -115,7 +115,7 @@ class Receiver:
         """Read consecutive offers into `target`, which is for `nbytes` from byte `start` on."""
         is_pinning = isinstance(target, memoryview)
         most = self._piece_bytes if is_pinning else LARGEST_READ
-        reads: deque[Read] = deque()
+        reads: deque[Transfer] = deque()
         ahead = 0  # the bytes of `reads`
         message.is_being_read = True
         try:
@@ -151,7 +151,7 @@ class Receiver:
                     await reads[0].wait()
                 read = reads.popleft()
                 ahead -= read.nbytes
-                if not read.has_filled:
+                if not read.has_succeeded:
                     await self._ending.wait()
                 elif not message.is_dropped:
                     self._protocol.take_bytes(message, read.nbytes)
@@ -166,14 +166,14 @@ class Receiver:
             self.pinned_bytes = 0
             self._protocol.end_read(message)
 
-    async def _cancel(self, message: LongMessage, reads: deque[Read]) -> None:
+    async def _cancel(self, message: LongMessage, reads: deque[Transfer]) -> None:
         """Keep what was read, or a timeout shorter than one read would prevent all progress."""
         try:
-            await cancel_reads(reads)
+            await cancel_transfers(reads)
         finally:
             for read in reads:
                 read.abort()
-                if message.is_dropped or not read.has_filled:
+                if message.is_dropped or not read.has_succeeded:
                     break
                 # The last byte stays, as taking it would end the message with nobody to receive it.
                 nbytes = min(read.nbytes, message.size - message.taken - 1)

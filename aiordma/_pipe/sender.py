@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._core import Pins
+from .._drivers import Access
 from .._engine import (
     Gather,
     Link,
@@ -18,6 +19,7 @@ from .._engine import (
     plain_view,
 )
 from .._errors import ClosedError, RdmaError
+from .direct import has_view
 from .ending import Ending
 from .offers import LentOffer, Offer, PinnedOffer
 from .options import CopyLimits
@@ -129,8 +131,22 @@ class Sender:
                 turn.on_sent()
             turn.wake()
         protocol.wants_room = bool(self.line or self.enqueued or self.offers)
-        if self.is_idle():
+        if self.is_idle() or protocol.watches_credits:
             self._ending.changes.wake_all()
+
+    async def wait_for_spare_credits(self) -> None:
+        """See `MessagePipe`. Only one task may wait."""
+        protocol, ending = self._protocol, self._ending
+        last_frame = protocol.frames_sent + protocol.theirs.window
+        self.credit_waits += 1
+        protocol.watches_credits = True
+        try:
+            while protocol.credits <= protocol.few_credits and protocol.frames_sent < last_frame:
+                if ending.error:
+                    raise ending.failure()
+                await ending.changes.wait()
+        finally:
+            protocol.watches_credits = False
 
     def on_end(self) -> None:
         """Release the offers and wake the senders. The QP is gone, so the peer cannot read."""
@@ -150,11 +166,13 @@ class Sender:
         copy = gather_if_flat(data, self._copy_limit)
         return copy is not None and len(copy) <= self._max_size and protocol.try_send_copy(copy)
 
-    async def send(self, data: Any, on_sent: Callable[[], object] | None = None) -> None:
+    async def send(
+        self, data: Any, on_sent: Callable[[], object] | None = None, must_copy: bool = False
+    ) -> None:
         """Queue a message, and wait until its buffers are free. See `MessagePipe.send_in_turn`."""
         protocol = self._protocol
         parts = data if isinstance(data, list | tuple) else (data,)
-        plan = self._prepare(parts)
+        plan = self._prepare(parts, must_copy)
         copy = plan[0] if len(plan) == 1 and isinstance(plan[0], Gather) else None
         changes = WaitQueue(self._reactor)
         checkpoint = changes.pace()
@@ -192,15 +210,15 @@ class Sender:
                 del self.line[turn]
                 self.on_room()
 
-    def _prepare(self, parts: Sequence[Any]) -> Plan:
+    def _prepare(self, parts: Sequence[Any], must_copy: bool) -> Plan:
         """Check a message, and choose which of its parts to copy."""
         protocol = self._protocol
-        sources = [part if type(part) is bytes else self._source_of(part) for part in parts]
+        sources = [one if type(one) is bytes else self._source_of(one, must_copy) for one in parts]
         size = sum([one.nbytes if isinstance(one, memoryview) else len(one) for one in sources])
         if size > protocol.theirs.max_size:
             del sources  # as in `send`, for the traceback
             raise too_large(size, protocol.theirs.max_size)
-        copy_limit = self._copy_limit if size > protocol.body_bytes else size
+        copy_limit = size if must_copy or size <= protocol.body_bytes else self._copy_limit
         plan: Plan = deque()
         run: list[bytes | memoryview] = []
         for source in sources:
@@ -217,23 +235,28 @@ class Sender:
             plan.append(gather)
         return plan
 
-    def _source_of(self, part: object) -> Source:
+    def is_worth_copying(self, part: Source) -> bool:
+        if not isinstance(part, RegionSlice):
+            return len(part) <= self._copy_limit
+        limit = self._region_copy_limit if self._link.can_use(part) else self._copy_limit
+        return not part or (len(part) <= limit and has_view(part))
+
+    def _source_of(self, part: object, must_copy: bool) -> Source:
         if not isinstance(part, RegionSlice):
             return plain_view(part)
         if not part:
             return b""
         is_readable = self._link.peer_can_read(part)
-        if is_readable and len(part) > self._region_copy_limit:
+        if is_readable and len(part) > self._region_copy_limit and not must_copy:
             return part
-        try:
+        if has_view(part):
             return part.view
-        except TypeError:
-            if is_readable:
-                return part
+        if not is_readable:
             raise ValueError(
                 "a region registered by address cannot be copied, so the peer must read it. "
                 "Register it on conn.device, with access=Access.REMOTE_READ."
-            ) from None
+            )
+        return part
 
     async def _wait_for(self, turn: Turn, condition: Callable[[], object]) -> None:
         """Wait for `condition`. Raises if the connection ends or a region is closed first."""
@@ -300,7 +323,7 @@ class Sender:
             nbytes, limit = self._pinning_limits
             is_mutable = type(plan[0].obj) is not bytes
             with plan[0][:nbytes] as piece:
-                pin = await self._pins.for_offer(piece, limit)
+                pin = await self._pins.for_piece(piece, Access.REMOTE_READ, limit)
             if pin is None:
                 plan[0], instead = plan[0][nbytes:], Gather([plan[0][:nbytes]])
                 plan.appendleft(instead)

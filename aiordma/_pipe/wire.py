@@ -45,6 +45,7 @@ class Feature(enum.IntFlag):
     WIDE_FRAMES = 1 << 0
     TENSORS = 1 << 1
     LEASES = 1 << 2
+    RPC_PIECES = 1 << 3
     RPC_SERVICES = 1 << 4
 
 

@@ -156,7 +156,7 @@ class Caller:
                 self._timeout_field = options_field(Options(timeout, timeout, {}, None))
                 self._last_timeout = timeout
             frame = _FLAGGED[frame[0]] + frame[1:_BODY_AT] + self._timeout_field + frame[_BODY_AT:]
-        return self.pipe.try_send(frame)
+        return self.framer.try_send(frame)
 
     def start_timer(self, call: OpenCall, method: str, timeout: float) -> Cancellable:
         return self.reactor.loop.call_later(timeout, partial(self._time_out, call, method, timeout))
@@ -223,11 +223,12 @@ class Caller:
             await self._wait_for_place()
             if make_frame is not None:
                 frame = make_frame(self, call.id)
+            assert frame is not None
             self.calls[call.id] = call
-            if self.pipe.try_send(frame):
+            if self.framer.try_send(frame):
                 call.may_have_run = True
             else:
-                await self.pipe.send_in_turn(frame, call.on_sent)
+                await self.framer.send_in_turn(frame, call.on_sent)
         except RdmaError as error:
             if isinstance(error, PeerClosedError | ConnectionLostError):
                 call.error = self._explained(error)

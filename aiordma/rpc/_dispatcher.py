@@ -385,13 +385,13 @@ class ServedCall:
             frame = self._report(method, error)
         finally:
             self._free_slot()
-        if not dispatcher.pipe.try_send(frame):
+        if not dispatcher.framer.try_send(frame):
             self._is_sending = True
             try:
                 try:
-                    await dispatcher.pipe.send_in_turn(frame, self._on_reply_out)
+                    await dispatcher.framer.send_in_turn(frame, self._on_reply_out)
                 except (ValueError, RdmaError) as error:  # it is too large, or its region closed
-                    await dispatcher.pipe.send_in_turn(
+                    await dispatcher.framer.send_in_turn(
                         self._report(method, error), self._on_reply_out
                     )
             except RdmaError:
@@ -513,7 +513,7 @@ class ServedCall:
                 self._free_slot()  # while it waits for its reader
                 self._is_sending = True
                 try:
-                    await dispatcher.pipe.send(frame)
+                    await dispatcher.framer.send(frame)
                 finally:
                     self._is_sending = False
                 if self._is_cancelled:  # while the item was on its way

@@ -1,23 +1,29 @@
 """RPC frames on a pipe: each is handed on as it arrives, from the loop's own callback."""
 
-from typing import Protocol
+from collections.abc import Awaitable
 
+from .._engine import Gather
 from .._errors import RdmaError
-from .._pipe import LongReader, Violation, new_store
+from .._pipe import Feature, LongReader, Violation, new_store
 from .._pipe.pipe import MessagePipe
-from ._frames import ATTACHED, HEADER, Attachments, parse_rest, split_rest
+from ._assembler import Assembler
+from ._frame_sender import SMALL_BYTES, FrameSender, OnSent
+from ._frames import (
+    ABANDON,
+    ATTACHED,
+    HEADER,
+    MAX_ASKS,
+    MAX_TRANSFERS,
+    OPEN,
+    PLACE,
+    Frame,
+    FrameHandler,
+    parse_rest,
+    split_header,
+    split_rest,
+)
 
 _HEADER_BYTES = HEADER.size
-
-
-class FrameHandler(Protocol):
-    """A client's `Caller`, or a server's `Dispatcher`. All but the last may raise `Violation`."""
-
-    def on_frame(self, kind: int, call_id: int, body: bytes, attachments: Attachments) -> None: ...
-
-    def on_unreadable(self, kind: int, call_id: int, error: RdmaError) -> None: ...
-
-    def on_end(self) -> None: ...
 
 
 class Framer:
@@ -28,14 +34,38 @@ class Framer:
         self._pipe = pipe
         self._handler = handler
         self._on_frame = handler.on_frame
+        self._has_pieces = Feature.RPC_PIECES in pipe.features
+        # Made on first use, as many connections carry only small frames.
+        self._sender: FrameSender | None = None
+        self._assembler: Assembler | None = None
 
     def start(self) -> None:
         self._pipe.deliver_to(self)
 
+    def try_send(self, frame: Frame) -> bool:
+        """Send a frame now, if it need not wait."""
+        if type(frame) is bytes and len(frame) <= SMALL_BYTES:
+            return self._pipe.try_send(frame)
+        return self._get_sender().try_send(frame)
+
+    def send_in_turn(self, frame: Frame, on_sent: OnSent) -> Awaitable[None]:
+        """See `MessagePipe.send_in_turn`. The frames of other tasks may overtake it."""
+        return self._get_sender().send(frame, on_sent)
+
+    def send(self, frame: Frame) -> Awaitable[None]:
+        if type(frame) is bytes and len(frame) <= SMALL_BYTES:
+            return self._pipe.send(frame)
+        return self.send_in_turn(frame, None)
+
+    def _get_sender(self) -> FrameSender:
+        if self._sender is None:
+            self._sender = FrameSender(self._pipe, self.max_calls)
+        return self._sender
+
     def enqueue(self, frame: bytes, *, urgent: bool = False) -> None:
         """Queue a short frame without waiting, or fail the pipe if too many are queued."""
         # A call queues at most three control frames; more means that the peer is not reading.
-        if self._pipe.enqueued > 4 * self.max_calls:
+        if self._pipe.enqueued > 4 * self.max_calls + MAX_TRANSFERS + MAX_ASKS:
             self._pipe.fail(Violation("goes on with its calls, and takes no answers"))
         else:
             self._pipe.enqueue(frame, urgent=urgent)
@@ -49,9 +79,18 @@ class Framer:
             call_id = call_id << 8 | frame[i]
         rest = frame[_HEADER_BYTES:size]
         if kind & ATTACHED:
-            self._on_frame(kind ^ ATTACHED, call_id, *split_rest(kind, rest))
+            self._on_frame(kind ^ ATTACHED, call_id, *split_rest(kind, Gather([rest])))
+        elif self._is_of_transfer(kind):
+            self._on_transfer_frame(kind, call_id, Gather([rest]))
         else:
             self._on_frame(kind, call_id, rest, ())
+
+    def on_copied_message(self, message: Gather) -> None:
+        kind, call_id = split_header(message)
+        if self._is_of_transfer(kind):
+            self._on_transfer_frame(kind, call_id, message)
+        else:
+            self._on_frame(kind & ~ATTACHED, call_id, *split_rest(kind, message))
 
     async def on_long_message(self, reader: LongReader) -> None:
         """Each attachment is read into memory of its own."""
@@ -71,10 +110,29 @@ class Framer:
                         return
                 wanted = parser.send(store)
         except StopIteration as done:
-            self._on_frame(kind & ~ATTACHED, call_id, *done.value)
+            if self._is_of_transfer(kind):
+                self._on_transfer_frame(kind, call_id, Gather([done.value[0]]))
+            else:
+                self._on_frame(kind & ~ATTACHED, call_id, *done.value)
         except RdmaError as error:
+            if self._is_of_transfer(kind):  # the transfer cannot go on without these bytes
+                raise
             if await reader.skip():
                 self._handler.on_unreadable(kind & ~ATTACHED, call_id, error)
 
+    def _is_of_transfer(self, kind: int) -> bool:
+        return self._has_pieces and OPEN <= kind <= ABANDON
+
+    def _on_transfer_frame(self, kind: int, number: int, body: Gather) -> None:
+        if kind != PLACE:
+            if self._assembler is None:
+                self._assembler = Assembler(self._pipe, self._handler, self.max_calls, self.enqueue)
+            self._assembler.on_frame(kind, number, body)
+        elif self._sender is not None:
+            self._sender.on_place(number, body.take(len(body)))
+
     def on_end(self) -> None:
+        for half in self._sender, self._assembler:
+            if half is not None:
+                half.on_end()
         self._handler.on_end()

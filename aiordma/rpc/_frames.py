@@ -3,11 +3,13 @@
 import struct
 from collections.abc import Generator, Mapping, Sequence
 from io import BytesIO
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 import msgspec
 
 from .._arguments import FOR_EVER
+from .._engine import Gather
+from .._errors import RdmaError
 from .._pipe import Violation
 from ._errors import MAX_CODE_BYTES, Error, RemoteError
 
@@ -31,12 +33,24 @@ CODED_ERROR = 10
 GOODBYE = 11  # in place of an id, one of these:
 STOPPING = 1
 EVICTED = 2
+# These need `Feature.RPC_PIECES`, and carry a large frame in either direction. In place of a call's
+# id they have the transfer's.
+OPEN = 12
+PIECE = 13
+ASK = 14
+PLACE = 15  # the answer to ASK, and so the only one from the transfer's receiver
+FILLED = 16
+ABANDON = 17
 
 OPTIONS = 0x20
 KEYWORDS = 0x40
 ATTACHED = 0x80
 
 COUNT = struct.Struct("!H")
+SIZE = struct.Struct("!Q")
+MAX_TRANSFERS = 16  # open at once in one direction, unless `max_calls` is less
+MAX_ASKS = 4  # whose bytes are not covered yet, of all those transfers
+MAX_PLACE_BYTES = 2 << 20
 MAX_ATTACHMENTS = 0xFFFF
 STREAM_WINDOW = 8  # items that a stream may send before the first MORE
 MAX_CALLS = 1 << 30  # a WELCOME that allows more counts as this
@@ -66,6 +80,16 @@ class Options(msgspec.Struct, array_like=True):
     time_left: _Seconds | None
     metadata: dict[str, str]
     input_at: Annotated[int, msgspec.Meta(ge=0)] | str | None
+
+
+class FrameHandler(Protocol):
+    """A client's `Caller`, or a server's `Dispatcher`. All but the last may raise `Violation`."""
+
+    def on_frame(self, kind: int, call_id: int, body: bytes, attachments: Attachments) -> None: ...
+
+    def on_unreadable(self, kind: int, call_id: int, error: RdmaError) -> None: ...
+
+    def on_end(self) -> None: ...
 
 
 CodedError = tuple[str, str, str, Any]  # the type's name, the message, the code and the details
@@ -166,16 +190,23 @@ def parse_rest(kind: int, size: int) -> Generator[int, BytesIO, tuple[bytes, Att
     return body, attachments
 
 
-def split_rest(kind: int, rest: bytes) -> tuple[bytes, Attachments]:
+def split_rest(kind: int, rest: Gather) -> tuple[bytes, Attachments]:
     """`parse_rest` for bytes that are all here."""
-    parser, source = parse_rest(kind, len(rest)), BytesIO(rest)
+    parser = parse_rest(kind, len(rest))
     try:
         wanted = next(parser)
         while True:
-            wanted = parser.send(BytesIO(source.read(wanted)))
+            wanted = parser.send(BytesIO(rest.take(wanted)))
     except StopIteration as done:
         parsed: tuple[bytes, Attachments] = done.value
         return parsed
+
+
+def split_header(message: Gather) -> tuple[int, int]:
+    """Take the kind and the id from the start of a frame."""
+    if len(message) < HEADER.size:
+        raise Violation("sent a call or a reply with no header")
+    return HEADER.unpack(message.take(HEADER.size))
 
 
 def error_frame(call_id: int, type_name: str, message: str) -> bytes:

@@ -68,7 +68,7 @@ class Upload:
 
     async def _send(self, item: object) -> None:
         self._call.input_window -= 1
-        await self._caller.pipe.send(self._caller.item(self._call.id, item))
+        await self._caller.framer.send(self._caller.item(self._call.id, item))
         await self._wait_for_window()
 
     async def _wait_for_window(self) -> None:

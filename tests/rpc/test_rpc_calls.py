@@ -107,7 +107,7 @@ async def test_more_calls_of_every_size_than_there_are_places(serve):
             tasks.start_soon(check, client, number)
 
 
-async def test_arrays_and_large_buffers_are_read_in_place(serve):
+async def test_arrays_and_large_buffers_are_not_copied(serve):
     async def scale(weights: dict[str, np.ndarray], blob: bytes):
         for array in weights.values():
             array *= 2
@@ -120,7 +120,10 @@ async def test_arrays_and_large_buffers_are_read_in_place(serve):
         assert returned == blob
         for name, array in weights.items():
             np.testing.assert_array_equal(doubled[name], array * 2, strict=True)
-        assert client.stats().bytes_read == listener.connections[0].stats().bytes_read == 450_000
+        for stats in client.stats(), listener.connections[0].stats():
+            assert stats.bytes_written == 450_000
+            assert 450_000 < stats.bytes_sent < 451_000
+            assert 450_000 < stats.bytes_received < 451_000
 
 
 async def test_one_sided_transfers_both_ways(serve):
@@ -384,7 +387,7 @@ async def test_waiting_streams_leave_room_for_calls(serve):
 
 
 @pytest.mark.parametrize("behind", ["a large call", "the last place"])
-async def test_closing_a_stream_whose_request_waits(serve, behind):
+async def test_closing_a_stream_whose_request_waits(serve, behind, as_released):
     gate, began = Gate(), []
 
     async def numbers():

@@ -240,7 +240,7 @@ async def test_a_lying_server_is_lost(lie):
 
 
 @pytest.mark.soft
-async def test_lacking_locked_memory_fails_one_call_or_one_client(serve, rdma_faults):
+async def test_lacking_locked_memory_fails_one_call_or_one_client(serve, rdma_faults, as_released):
     async def fetch():
         return region
 

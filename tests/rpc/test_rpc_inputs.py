@@ -10,7 +10,7 @@ from cancelling import at_every_await
 from helpers import turns, until
 from inside import pins_on
 
-from aiordma import Access, ConnectionLostError, RdmaError, rpc
+from aiordma import ConnectionLostError, RdmaError, rpc
 from aiordma.rpc._frames import STREAM_WINDOW
 
 pytestmark = pytest.mark.anyio
@@ -130,17 +130,19 @@ async def test_wrong_inputs(serve, caplog):
 
 
 @pytest.mark.soft
-async def test_an_input_ends_with_its_connection_or_its_memory(serve, rdma_faults):
+async def test_an_input_ends_with_its_connection_or_its_memory(serve, monkeypatch, rdma_faults):
+    def no_memory(nbytes, zeroed):
+        raise RdmaError("cannot allocate")
+
     async def cutting():
         yield 1
         rdma_faults.cut(client)
         await anyio.sleep_forever()
 
     async with serve(total, echo_each) as (client, _):
-        region = await client.device.alloc(60_000, access=Access.REMOTE_READ)
-        rdma_faults.limit_locked_memory(0)
+        monkeypatch.setattr("aiordma.rpc._assembler.new_store", no_memory)
         with pytest.raises(rpc.RemoteError, match="no memory") as caught:
-            await anext(client.stream("echo_each", each([region])))
+            await anext(client.stream("echo_each", each([bytes(60_000)])))
         assert caught.value.code == "aiordma.InvalidItem"  # it ran, so not aiordma.Unavailable
         with pytest.raises(ConnectionLostError):
             await client.call("total", cutting())

@@ -21,6 +21,7 @@ from hypothesis.extra import numpy as arrays
 from msgspec.msgpack import Ext, encode
 
 from aiordma import RemoteRegion, rpc
+from aiordma._engine import Gather
 from aiordma._pipe.wire import Violation
 from aiordma.rpc import _codec
 from aiordma.rpc._codec import ARRAY, BUFFER, Malformed, Packer, Unpacker
@@ -52,7 +53,7 @@ class Point(msgspec.Struct):
 def wire(value):
     frame = Packer().frame(RESULT, 1, b"", value)
     whole = frame if isinstance(frame, bytes) else b"".join(frame)
-    return split_rest(whole[0], whole[HEADER.size :])
+    return split_rest(whole[0], Gather([whole[HEADER.size :]]))
 
 
 def carried(value, kind=Any):
@@ -190,7 +191,7 @@ def test_hostile_bytes_are_only_malformed(body):
 @settings(deadline=None, database=None)
 def test_attachments_never_exceed_their_message(rest):
     try:
-        body, attachments = split_rest(RESULT | ATTACHED, rest)
+        body, attachments = split_rest(RESULT | ATTACHED, Gather([rest]))
     except Violation:
         return
     assert 2 + len(body) + sum(8 + len(one.getvalue()) for one in attachments) == len(rest)
