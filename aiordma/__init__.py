@@ -18,8 +18,12 @@ from ._core import (
     QP,
     SRQ,
     CQStats,
+    DatagramOptions,
+    DatagramQP,
+    DatagramStats,
     Device,
     DeviceInfo,
+    MulticastGroup,
     QPAddress,
     QPOptions,
     QPStats,
@@ -28,7 +32,17 @@ from ._core import (
     open_device,
 )
 from ._drivers import Access, Capabilities, Endpoint, Gid, GidType, PortInfo
-from ._engine import Completion, Message, Pages, Pending, RegionSlice, RemoteRegion
+from ._engine import (
+    Completion,
+    Datagram,
+    DatagramAddress,
+    Message,
+    Pages,
+    Pending,
+    RegionSlice,
+    RemoteRegion,
+)
+from ._engine import unpickle_datagram_address as _unpickle_datagram_address  # noqa: F401
 from ._engine import unpickle_remote_region as _unpickle_remote_region  # noqa: F401
 from ._errors import (
     ClosedError,
@@ -57,6 +71,11 @@ __all__ = [
     "ConnectError",
     "ConnectRequest",
     "ConnectionLostError",
+    "Datagram",
+    "DatagramAddress",
+    "DatagramOptions",
+    "DatagramQP",
+    "DatagramStats",
     "Device",
     "DeviceInfo",
     "Endpoint",
@@ -65,6 +84,7 @@ __all__ = [
     "LeaseEndedError",
     "Listener",
     "Message",
+    "MulticastGroup",
     "Pages",
     "PeerClosedError",
     "Pending",

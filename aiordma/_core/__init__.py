@@ -3,10 +3,12 @@
 from .adapter import Adapter, removal_error
 from .address import MTUS, QPAddress
 from .cq import CQ, CqState, CQStats, state_of
+from .datagram_qp import DatagramOptions, DatagramQP, DatagramStats, inside_of
 from .device import Device, domain_of, open_device, open_on
 from .diagnosis import explained
 from .domain import Domain
 from .inventory import DeviceInfo, describe_nic, list_devices, port_addresses
+from .multicast import MulticastGroup
 from .options import QPOptions, QPSettings, TransportOptions
 from .pins import SMALLEST_PIECE, Pin, Pins
 from .qp import QP, Pool, QPStats, control_of, link_of
@@ -35,10 +37,14 @@ __all__ = [
     "Adapter",
     "CQStats",
     "CqState",
+    "DatagramOptions",
+    "DatagramQP",
+    "DatagramStats",
     "Device",
     "DeviceInfo",
     "Distance",
     "Domain",
+    "MulticastGroup",
     "Pin",
     "Pins",
     "Place",
@@ -61,6 +67,7 @@ __all__ = [
     "domain_of",
     "explained",
     "id_of",
+    "inside_of",
     "link_of",
     "list_devices",
     "nodes_of",

@@ -11,6 +11,7 @@ from .._runtime import Handle, Lane, Resource, Runtime, current_runtime, factory
 from .adapter import Adapter, removal_error
 from .address import choose_gid
 from .cq import CQ, create_cq
+from .datagram_qp import DatagramOptions, DatagramQP, DatagramSettings, create_datagram_qp
 from .diagnosis import explained
 from .domain import Domain
 from .inventory import nics_to_try
@@ -125,6 +126,20 @@ class Device(Resource):
         settings = QPSettings.of(options)
         await self._begin()
         return await create_qp(self, self._domain, settings, self.port)
+
+    @factory
+    async def create_datagram_qp(self, **options: Unpack[DatagramOptions]) -> DatagramQP:
+        """Create an unreliable datagram QP, which can send and receive at once.
+
+        Cancelling undoes it.
+
+        Raises:
+            UnsupportedError: The NIC has no datagram QPs.
+            RdmaError: The NIC or the host lacks the resources.
+        """
+        settings = DatagramSettings.of(options)
+        await self._begin()
+        return await create_datagram_qp(self, self._domain, settings)
 
     def __repr__(self) -> str:
         return f"<Device {self.name} port {self.port}>"

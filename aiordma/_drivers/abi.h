@@ -15,19 +15,22 @@ enum {
     IBV_WR_ATOMIC_FETCH_AND_ADD = 6,
     IBV_SEND_FENCE = 1, IBV_SEND_SIGNALED = 2, IBV_SEND_INLINE = 8,
     IBV_WC_SUCCESS = 0, IBV_WC_WR_FLUSH_ERR = 5,
-    IBV_WC_RECV_RDMA_WITH_IMM = 129, IBV_WC_WITH_IMM = 2,
+    IBV_WC_RECV_RDMA_WITH_IMM = 129, IBV_WC_GRH = 1, IBV_WC_WITH_IMM = 2,
     IBV_ACCESS_REMOTE_WRITE = 2, IBV_ACCESS_REMOTE_READ = 4, IBV_ACCESS_REMOTE_ATOMIC = 8,
-    IBV_QPT_RC = 2,
+    IBV_QPT_RC = 2, IBV_QPT_UD = 4,
     IBV_QPS_INIT = 1, IBV_QPS_RTR = 2, IBV_QPS_RTS = 3, IBV_QPS_ERR = 6,
     IBV_QP_STATE = 1 << 0, IBV_QP_ACCESS_FLAGS = 1 << 3, IBV_QP_PKEY_INDEX = 1 << 4,
-    IBV_QP_PORT = 1 << 5, IBV_QP_AV = 1 << 7, IBV_QP_PATH_MTU = 1 << 8, IBV_QP_TIMEOUT = 1 << 9,
+    IBV_QP_PORT = 1 << 5, IBV_QP_QKEY = 1 << 6, IBV_QP_AV = 1 << 7, IBV_QP_PATH_MTU = 1 << 8,
+    IBV_QP_TIMEOUT = 1 << 9,
     IBV_QP_RETRY_CNT = 1 << 10, IBV_QP_RNR_RETRY = 1 << 11, IBV_QP_RQ_PSN = 1 << 12,
     IBV_QP_MAX_QP_RD_ATOMIC = 1 << 13, IBV_QP_MIN_RNR_TIMER = 1 << 15, IBV_QP_SQ_PSN = 1 << 16,
     IBV_QP_MAX_DEST_RD_ATOMIC = 1 << 17, IBV_QP_CAP = 1 << 19, IBV_QP_DEST_QPN = 1 << 20,
     IBV_PORT_ACTIVE = 4, IBV_LINK_LAYER_ETHERNET = 2, IBV_QPF_GRH_REQUIRED = 1,
     IBV_TRANSPORT_IWARP = 1, IBV_FORK_UNNEEDED = 2,
-    RDMA_PS_TCP = 0x106, RDMA_OPTION_ID = 0, RDMA_OPTION_ID_TOS = 0, RDMA_OPTION_ID_AFONLY = 2,
-    RDMA_CM_EVENT_CONNECT_REQUEST = 4, RDMA_CM_EVENT_DEVICE_REMOVAL = 11
+    RDMA_PS_TCP = 0x106, RDMA_PS_UDP = 0x111,
+    RDMA_OPTION_ID = 0, RDMA_OPTION_ID_TOS = 0, RDMA_OPTION_ID_AFONLY = 2,
+    RDMA_CM_EVENT_CONNECT_REQUEST = 4, RDMA_CM_EVENT_DEVICE_REMOVAL = 11,
+    RDMA_CM_EVENT_MULTICAST_JOIN = 12
 };
 
 union ibv_gid { uint8_t raw[16]; uint64_t alignment_[2]; };
@@ -54,12 +57,15 @@ struct ibv_port_attr {
 
 struct ibv_sge { uint64_t addr; uint32_t length, lkey; };
 
+struct ibv_ah { struct ibv_context *context; struct ibv_pd *pd; uint32_t handle_; };
+
 struct ibv_send_wr {
     uint64_t wr_id; struct ibv_send_wr *next; struct ibv_sge *sg_list;
     int num_sge, opcode; unsigned send_flags; uint32_t imm_data;
     union {
         struct { uint64_t remote_addr; uint32_t rkey; } rdma;
         struct { uint64_t remote_addr, compare_add, swap; uint32_t rkey; } atomic;
+        struct { struct ibv_ah *ah; uint32_t remote_qpn, remote_qkey; } ud;
     } wr;
     uint64_t other_transports_[7];
 };
@@ -68,7 +74,7 @@ struct ibv_recv_wr { uint64_t wr_id; struct ibv_recv_wr *next; struct ibv_sge *s
 
 struct ibv_wc {
     uint64_t wr_id; int status, opcode; uint32_t vendor_err, byte_len, imm_data, qp_num;
-    uint32_t source_; unsigned wc_flags; uint8_t datagram_[6];
+    uint32_t src_qp; unsigned wc_flags; uint16_t pkey_; uint16_t slid; uint8_t path_[2];
 };
 
 struct ibv_cq;
@@ -140,7 +146,7 @@ struct ibv_ah_attr {
 };
 
 struct ibv_qp_attr {
-    int qp_state; int current_; int path_mtu; uint32_t migration_qkey_[2];
+    int qp_state; int current_; int path_mtu; int migration_; uint32_t qkey;
     uint32_t rq_psn, sq_psn, dest_qp_num; unsigned qp_access_flags; struct ibv_qp_cap cap;
     struct ibv_ah_attr ah_attr, alternate_; uint16_t pkey_index; uint8_t draining_[4];
     uint8_t max_rd_atomic, max_dest_rd_atomic, min_rnr_timer, port_num, timeout, retry_cnt, rnr_retry;
@@ -165,9 +171,13 @@ struct rdma_conn_param {
     uint8_t flow_; uint8_t retry_count, rnr_retry_count; uint8_t srq; uint32_t qp_num;
 };
 
+struct rdma_ud_param {
+    const void *data_; uint8_t length_; struct ibv_ah_attr ah_attr; uint32_t qp_num, qkey;
+};
+
 struct rdma_cm_event {
     struct rdma_cm_id *id, *listen_id; int event, status;
-    union { struct rdma_conn_param conn; uint64_t datagram_[7]; } param;
+    union { struct rdma_conn_param conn; struct rdma_ud_param ud; } param;
 };
 
 #endif

@@ -23,11 +23,13 @@ cdef extern from "abi.h" nogil:
         IBV_WC_SUCCESS
         IBV_WC_WR_FLUSH_ERR
         IBV_WC_RECV_RDMA_WITH_IMM
+        IBV_WC_GRH
         IBV_WC_WITH_IMM
         IBV_ACCESS_REMOTE_WRITE
         IBV_ACCESS_REMOTE_READ
         IBV_ACCESS_REMOTE_ATOMIC
         IBV_QPT_RC
+        IBV_QPT_UD
         IBV_QPS_INIT
         IBV_QPS_RTR
         IBV_QPS_RTS
@@ -36,6 +38,7 @@ cdef extern from "abi.h" nogil:
         IBV_QP_ACCESS_FLAGS
         IBV_QP_PKEY_INDEX
         IBV_QP_PORT
+        IBV_QP_QKEY
         IBV_QP_AV
         IBV_QP_PATH_MTU
         IBV_QP_TIMEOUT
@@ -54,11 +57,13 @@ cdef extern from "abi.h" nogil:
         IBV_TRANSPORT_IWARP
         IBV_FORK_UNNEEDED
         RDMA_PS_TCP
+        RDMA_PS_UDP
         RDMA_OPTION_ID
         RDMA_OPTION_ID_TOS
         RDMA_OPTION_ID_AFONLY
         RDMA_CM_EVENT_CONNECT_REQUEST
         RDMA_CM_EVENT_DEVICE_REMOVAL
+        RDMA_CM_EVENT_MULTICAST_JOIN
 
     union ibv_gid:
         uint8_t raw[16]
@@ -113,9 +118,18 @@ cdef extern from "abi.h" nogil:
         uint64_t swap
         uint32_t rkey
 
+    struct ibv_ah:
+        ibv_context* context
+
+    struct ud_target:
+        ibv_ah* ah
+        uint32_t remote_qpn
+        uint32_t remote_qkey
+
     union any_target:
         rdma_target rdma
         atomic_target atomic
+        ud_target ud
 
     struct ibv_send_wr:
         uint64_t wr_id
@@ -141,7 +155,9 @@ cdef extern from "abi.h" nogil:
         uint32_t byte_len
         uint32_t imm_data
         uint32_t qp_num
+        uint32_t src_qp
         unsigned wc_flags
+        uint16_t slid
 
     struct ibv_context_ops:
         int (*poll_cq)(ibv_cq*, int, ibv_wc*) noexcept
@@ -228,6 +244,7 @@ cdef extern from "abi.h" nogil:
     struct ibv_qp_attr:
         int qp_state
         int path_mtu
+        uint32_t qkey
         uint32_t rq_psn
         uint32_t sq_psn
         uint32_t dest_qp_num
@@ -275,8 +292,14 @@ cdef extern from "abi.h" nogil:
         uint8_t srq
         uint32_t qp_num
 
+    struct rdma_ud_param:
+        ibv_ah_attr ah_attr
+        uint32_t qp_num
+        uint32_t qkey
+
     union any_param:
         rdma_conn_param conn
+        rdma_ud_param ud
 
     struct rdma_cm_event:
         rdma_cm_id* id

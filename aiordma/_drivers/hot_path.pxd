@@ -22,6 +22,7 @@ cdef class DriverQp:
     cdef public size_t handle
     cdef public uint32_t qp_num
     cdef public object capacity
+    cdef public bint is_datagram
 
     cdef int c_post_send(self, ibv_send_wr* chain) except? -1
     cdef int c_post_recv(self, ibv_recv_wr* chain) except? -1

@@ -1,8 +1,9 @@
 from typing import Any, TypeAlias
 
-from .interface import Capacity, PathParams, Route
+from .interface import Capacity, Membership, PathParams, Route
 
 _Sges: TypeAlias = list[tuple[int, int, int]]  # addr, length, lkey
+_Origin: TypeAlias = tuple[int, int, bool]  # a datagram's QP number and LID, and if it has a GRH
 
 def view_of(addr: int, nbytes: int) -> memoryview: ...
 
@@ -13,18 +14,25 @@ class DriverCq:
     unacked: int  # events fetched and not acknowledged, by the device's own count
     def ack_event(self) -> None: ...
     def destroy(self) -> None: ...
-    # Only a driver in Python has these. An entry is wr_id, status, opcode, nbytes, imm, qp_num.
-    def poll(self, count: int) -> list[tuple[int, int, int, int, int | None, int]]: ...
+    # Only a driver in Python has these. An entry is wr_id, status, opcode, nbytes, imm, qp_num
+    # and origin.
+    def poll(
+        self, count: int
+    ) -> list[tuple[int, int, int, int, int | None, int, _Origin | None]]: ...
     def arm(self) -> None: ...
 
 class DriverQp:
     handle: int
     qp_num: int
     capacity: Capacity
+    is_datagram: bool
     def connect(self, route: Route, transport: PathParams) -> None: ...
+    # Only a datagram QP has this. Both are IP addresses, and it may wait for the subnet manager.
+    def join(self, source: str, group: str) -> Membership: ...
     def to_error(self) -> None: ...
     def destroy(self) -> None: ...
-    # Only a driver in Python has these. The target is address, rkey, compare or add, swap.
+    # Only a driver in Python has these. The target is address, rkey, compare or add, swap;
+    # or for a datagram, address handle, QP number, Q_Key, 0.
     def post_send(
         self,
         wr_id: int,

@@ -9,7 +9,7 @@ from cpython.buffer cimport PyBUF_WRITE
 from cpython.memoryview cimport PyMemoryView_FromMemory
 
 from .abi cimport (
-    IBV_WC_WITH_IMM, IBV_WR_ATOMIC_CMP_AND_SWP, IBV_WR_ATOMIC_FETCH_AND_ADD, ibv_sge,
+    IBV_WC_GRH, IBV_WC_WITH_IMM, IBV_WR_ATOMIC_CMP_AND_SWP, IBV_WR_ATOMIC_FETCH_AND_ADD, ibv_sge,
 )
 
 
@@ -39,7 +39,7 @@ cdef class DriverCq:
             polled = self.poll(count)
         except OSError as error:
             return -error.errno
-        for wr_id, status, opcode, nbytes, imm, qp_num in polled:
+        for wr_id, status, opcode, nbytes, imm, qp_num, origin in polled:
             entry.wr_id = wr_id
             entry.status = status
             entry.opcode = opcode
@@ -48,6 +48,9 @@ cdef class DriverCq:
             entry.wc_flags = 0 if imm is None else IBV_WC_WITH_IMM
             entry.imm_data = htonl(imm or 0)
             entry.qp_num = qp_num
+            if origin is not None:
+                entry.src_qp, entry.slid, has_grh = origin
+                entry.wc_flags |= IBV_WC_GRH if has_grh else 0
             entry += 1
         return entry - entries
 
@@ -67,6 +70,10 @@ cdef class DriverQp:
                     target = (
                         chain.wr.atomic.remote_addr, chain.wr.atomic.rkey,
                         chain.wr.atomic.compare_add, chain.wr.atomic.swap,
+                    )
+                elif self.is_datagram:
+                    target = (
+                        <size_t>chain.wr.ud.ah, chain.wr.ud.remote_qpn, chain.wr.ud.remote_qkey, 0
                     )
                 else:
                     target = (chain.wr.rdma.remote_addr, chain.wr.rdma.rkey, 0, 0)

@@ -88,7 +88,7 @@ class Capabilities:
         connects_by_hand: Whether it has `QP.address` and `QP.connect`.
         reads_need_remote_write: Whether the memory that a read fills needs `REMOTE_WRITE`. A region
             without it is then registered again for each read.
-        datagrams: Whether the NIC has unreliable datagram QPs.
+        datagrams: Whether it has `create_datagram_qp`.
         shared_receive_queues: Whether it has `create_srq`.
         dmabuf: Whether the NIC can register a dma-buf.
         ports: How many ports it has.
@@ -183,6 +183,23 @@ class Route:
     remote_gid: bytes
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class DatagramRoute:
+    """Where an address handle leads. `gid_index` is None for no global route header."""
+
+    port: int
+    gid_index: int | None
+    remote_lid: int
+    remote_gid: bytes
+    traffic_class: int
+    service_level: int
+
+
+# The QP number of every multicast group, and the Q_Key that rdma_cm gives each.
+MULTICAST_QP_NUM = 0xFFFFFF
+MULTICAST_QKEY = 0x01234567
+
+
 class AsyncEvent(enum.IntEnum):
     """The asynchronous events that aiordma acts on."""
 
@@ -251,6 +268,24 @@ class Mr(Protocol):
     def destroy(self) -> None: ...
 
 
+class Ah(Protocol):
+    """An address handle. It must outlive the sends that name it."""
+
+    handle: int
+
+    def destroy(self) -> None: ...
+
+
+class Membership(Protocol):
+    """A datagram QP's place in a multicast group. It may be destroyed before the QP, or after."""
+
+    gid: bytes
+    lid: int
+    qkey: int
+
+    def destroy(self) -> None: ...
+
+
 class Pd(Protocol):
     def register(self, addr: int, nbytes: int, access: int) -> Mr: ...
 
@@ -269,6 +304,14 @@ class Pd(Protocol):
         With `dma_only`, the CPU never copies into a receive's buffer, which may be a GPU's.
         With `srq`, it has no receive queue of its own.
         """
+
+    def create_datagram_qp(
+        self, cq: Any, capacity: Capacity, port: int, pkey_index: int, qkey: int
+    ) -> DriverQp:
+        """An unreliable datagram QP, ready to send."""
+
+    def create_ah(self, route: DatagramRoute) -> Ah:
+        """On RoCE it may wait for the neighbour's answer, for a second."""
 
     def create_srq(self, depth: int) -> DriverSrq:
         """A shared receive queue, whose receives have one entry each."""

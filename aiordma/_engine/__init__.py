@@ -9,6 +9,10 @@ from .engine import (
     Completion,
     CompletionChannel,
     CompletionQueue,
+    Datagram,
+    DatagramAddress,
+    DatagramQueues,
+    DatagramSender,
     Gather,
     Link,
     Loan,
@@ -31,9 +35,11 @@ from .engine import (
     byte_view,
     cancel_transfers,
     check_lease,
+    datagram_bytes,
     dtype_of,
     flattened,
     gather_if_flat,
+    host_of,
     next_turn,
     pack_lease,
     page_numbers,
@@ -42,6 +48,7 @@ from .engine import (
     qp_of,
     uninitialized_bytes,
 )
+from .engine import _unpickle_datagram_address as unpickle_datagram_address
 from .engine import _unpickle_remote_region as unpickle_remote_region
 
 __all__ = [
@@ -53,6 +60,10 @@ __all__ = [
     "Completion",
     "CompletionChannel",
     "CompletionQueue",
+    "Datagram",
+    "DatagramAddress",
+    "DatagramQueues",
+    "DatagramSender",
     "Gather",
     "Link",
     "Loan",
@@ -75,9 +86,11 @@ __all__ = [
     "byte_view",
     "cancel_transfers",
     "check_lease",
+    "datagram_bytes",
     "dtype_of",
     "flattened",
     "gather_if_flat",
+    "host_of",
     "next_turn",
     "pack_lease",
     "page_numbers",
@@ -85,5 +98,6 @@ __all__ = [
     "point_slice_at",
     "qp_of",
     "uninitialized_bytes",
+    "unpickle_datagram_address",
     "unpickle_remote_region",
 ]

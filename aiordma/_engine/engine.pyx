@@ -8,7 +8,7 @@ from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.errno cimport ENOTCONN
 from libc.stdint cimport int64_t, uint32_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcmp, memcpy, memset
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from .._drivers cimport abi
@@ -19,6 +19,7 @@ import asyncio
 import collections
 import copy
 import functools
+import ipaddress
 import itertools
 import logging
 import operator
@@ -27,6 +28,7 @@ import re
 import struct
 import sys
 
+from .._drivers import MULTICAST_QKEY
 from .._errors import (
     ClosedError, ConnectionLostError, LeaseEndedError, QueueFullError, RdmaError, UnsupportedError,
     completion_error,
@@ -53,3 +55,5 @@ include "srq.pxi"
 include "qp.pxi"
 include "transfers.pxi"
 include "link.pxi"
+include "datagram_address.pxi"
+include "datagrams.pxi"

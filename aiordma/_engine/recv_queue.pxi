@@ -7,6 +7,12 @@ cdef struct Arrival:
     bint has_imm
     bint is_write
 
+# What a completion says of a datagram's sender.
+cdef struct Origin:
+    uint32_t qp_num
+    uint32_t lid
+    bint has_grh
+
 
 @cython.final
 cdef class RecvQueue:
@@ -17,6 +23,7 @@ cdef class RecvQueue:
     cdef uint64_t taken, arrived, completed, posted  # rising; `completed` counts failures too
     cdef list works                                  # the user's receives; None with a ring
     cdef Arrival* arrivals
+    cdef Origin* origins                             # beside those, on a datagram QP; else NULL
     cdef uint64_t ring, slot_size
     cdef uint32_t ring_lkey
     cdef WaitQueue receivers
@@ -43,9 +50,12 @@ cdef class RecvQueue:
         else:
             self.arrivals = <Arrival*>allocate(self.depth, sizeof(Arrival))
             self.slot_size = slot_size
+        if qp.driver_qp.is_datagram:
+            self.origins = <Origin*>allocate(self.depth, sizeof(Origin))
 
     def __dealloc__(self):
         PyMem_Free(self.arrivals)
+        PyMem_Free(self.origins)
 
     cdef post(self, abi.ibv_sge* sges, int count):
         if not count:
@@ -127,6 +137,8 @@ cdef class RecvQueue:
             self.retire(slot)
             return
         self.arrivals[slot] = arrival
+        if self.origins != NULL:
+            self.origins[slot] = Origin(entry.src_qp, entry.slid, entry.wc_flags & abi.IBV_WC_GRH)
         self.note_arrival(entry.byte_len)
 
     cdef inline note_arrival(self, uint64_t nbytes):

@@ -24,6 +24,7 @@ cdef class SendQueue:
     cdef QueuePair qp
     cdef CompletionQueue cq
     cdef WaitQueue backlog
+    cdef dict parked  # on a datagram QP, the sends that wait for each address handle; else None
     cdef int sges, read_sges
     cdef uint64_t depth, max_message, max_inline, copy_limit
 
@@ -52,6 +53,7 @@ cdef class SendQueue:
     ):
         self.qp, self.cq = qp, cq
         self.backlog = WaitQueue(qp.reactor)
+        self.parked = {} if qp.driver_qp.is_datagram else None
         self.depth = capacity.send_depth
         self.sges = min(capacity.send_sges, MAX_SGES)
         self.read_sges = min(read_sges, self.sges)
@@ -72,7 +74,7 @@ cdef class SendQueue:
         PyMem_Free(self.chain)
 
     cdef inline bint is_idle(self) noexcept:
-        return self.retired == self.built and self.backlog.first is None
+        return self.retired == self.built and self.backlog.first is None and not self.parked
 
     cdef inline bint ends_with_a_read(self) noexcept:
         """Or has had no request at all."""
@@ -264,6 +266,9 @@ cdef class SendQueue:
             wr.wr.atomic.remote_addr, wr.wr.atomic.rkey = first.remote_addr, first.rkey
             wr.wr.atomic.compare_add, wr.wr.atomic.swap = work.operand, work.swap
             first.addr = request.sges[0].addr  # where the old value will land
+        elif self.parked is not None:
+            wr.wr.ud.ah = <abi.ibv_ah*>work.ah
+            wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey = work.remote_qp_num, work.remote_qkey
         else:
             wr.wr.rdma.remote_addr = first.remote_addr + work.next_offset
             wr.wr.rdma.rkey = first.rkey
@@ -341,6 +346,8 @@ cdef class SendQueue:
 
     cdef fail_unposted(self):
         cdef Work work
+        if self.parked:
+            self.parked.clear()
         while self.chain_length:
             self.chain_length -= 1
             self.built -= 1

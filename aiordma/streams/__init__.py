@@ -1,8 +1,9 @@
-"""Byte streams, so that code written for TCP runs on RDMA: asyncio's and anyio's."""
+"""Byte streams and datagram endpoints, so that code written for sockets runs on RDMA."""
 
 from typing import TYPE_CHECKING
 
 from ._asyncio import create_connection, create_server, open_connection, start_server
+from ._datagrams import create_datagram_endpoint
 from ._server import Server
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "Stream",
     "connect",
     "create_connection",
+    "create_datagram_endpoint",
     "create_server",
     "listen",
     "open_connection",

@@ -5,14 +5,29 @@ Any thread may use any of these objects at any time. Ctrl-C cancels a call.
 
 from . import messages, rpc, tensors
 from ._thread import timeout
-from ._verbs import CQ, QP, SRQ, Device, Listener, Pending, Region, connect, listen, open_device
+from ._verbs import (
+    CQ,
+    QP,
+    SRQ,
+    DatagramQP,
+    Device,
+    Listener,
+    MulticastGroup,
+    Pending,
+    Region,
+    connect,
+    listen,
+    open_device,
+)
 
 __all__ = [
     "CQ",
     "QP",
     "SRQ",
+    "DatagramQP",
     "Device",
     "Listener",
+    "MulticastGroup",
     "Pending",
     "Region",
     "connect",

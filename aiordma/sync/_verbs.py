@@ -22,6 +22,14 @@ class QP(Closable, of=_core.QP):
     pass
 
 
+class DatagramQP(Closable, of=_core.DatagramQP):
+    pass
+
+
+class MulticastGroup(Closable, of=_core.MulticastGroup):
+    pass
+
+
 class Listener(Iterating, of=_cm.Listener):
     pass
 

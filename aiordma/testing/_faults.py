@@ -1,5 +1,7 @@
 """Making the soft device misbehave."""
 
+import asyncio
+import numbers
 import random
 import secrets
 from collections.abc import Callable, Iterator
@@ -8,9 +10,11 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from .._arguments import byte_count, whole_number
-from .._core import QP, Device, control_of, domain_of, state_of
+from .._core import QP, DatagramQP, Device, domain_of, state_of
 from .._drivers import AsyncEvent
 from .._drivers.soft.cq import SoftCq
+from .._drivers.soft.datagrams import SoftDatagramQp
+from .._drivers.soft.impairment import Impairment
 from .._drivers.soft.nic import SoftContext
 from .._drivers.soft.qp import SoftQp
 from .._drivers.soft.quirks import Quirk
@@ -20,17 +24,20 @@ from .._pipe import MessagePipe
 from .._runtime import Resource, Runtime
 
 T = TypeVar("T")
+AnyQP = QP | DatagramQP
 
 
 def _is_listener(target: object) -> bool:
     return isinstance(target, Resource) and hasattr(target, "host") and hasattr(target, "port")
 
 
-def _qp_under(connection: object) -> QP:
+def _qp_under(connection: object) -> AnyQP:
     inner = getattr(connection, "transport", connection)
+    if isinstance(inner, asyncio.DatagramTransport):
+        inner = inner.get_extra_info("qp")
     if isinstance(pipe := getattr(inner, "_pipe", None), MessagePipe):  # what each layer calls it
         inner = qp_of(pipe._link)  # noqa: SLF001 (hidden from the layers on a pipe)
-    if not isinstance(inner, QP):
+    if not isinstance(inner, AnyQP):
         raise TypeError(
             f"expected a QP, or one of aiordma's connections or listeners, not {connection!r}"
         )
@@ -43,25 +50,43 @@ def _runtime_of(target: Any) -> Runtime:
     return runtime
 
 
-def _is_open(qp: QP) -> bool:
-    soft = control_of(qp).handle.target
+def _target_of(qp: AnyQP) -> object:
+    return qp._control.handle.target  # noqa: SLF001 (a plain name would be public)
+
+
+def _is_open(qp: AnyQP) -> bool:
+    soft = _target_of(qp)
     return isinstance(soft, SoftQp) and _nic_of(qp).qps.get(soft.qp_num) is soft
 
 
-def _nic_of(qp: QP) -> Any:
+def _nic_of(qp: AnyQP) -> Any:
     return domain_of(qp.device).context
 
 
-def _accepted_by(listener: Any) -> list[QP]:
+def _accepted_by(listener: Any) -> list[AnyQP]:
     """A listener does not know the connections that it has handed over, but they have its port."""
     qps = [one for one in _runtime_of(listener).resources if isinstance(one, QP)]
     return [qp for qp in qps if qp.local and qp.local.port == listener.port and _is_open(qp)]
 
 
-def _soft(qp: QP) -> SoftQp:
-    soft = control_of(qp).handle.target
+def _soft(qp: AnyQP) -> SoftQp:
+    soft = _target_of(qp)
     assert isinstance(soft, SoftQp)
     return soft
+
+
+def _impairment(qp: AnyQP) -> Impairment:
+    if not isinstance(soft := _soft(qp), SoftDatagramQp):
+        raise TypeError("only a DatagramQP drops, repeats and reorders; a connection is reliable")
+    return soft.impairment
+
+
+def _rate(name: str, value: float) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a probability, not {type(value).__name__}")
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, not {value}")
+    return value
 
 
 def _on_its_loop(runtime: Runtime, action: Callable[[], T]) -> T:
@@ -99,8 +124,9 @@ class Faults:
 
     Each `qp` is a `QP`, or what runs on one: a `messages.Connection`, an RPC client or
     `rpc.current_connection()`, or a stream, transport or `StreamWriter` from `aiordma.streams`.
-    It can also be any of their listeners, for all the connections that it has now. It may be on
-    another loop, in another thread: the method then blocks until that loop has carried it out.
+    It can also be any of their listeners, for all the connections that it has now; or a
+    `DatagramQP`, or its transport. It may be on another loop, in another thread: the method then
+    blocks until that loop has carried it out.
 
     Raises:
         ValueError: The device is a real one.
@@ -115,7 +141,7 @@ class Faults:
         self._nic = context
         self._runtime = domain_of(device).runtime
 
-    def _apply(self, target: object, action: Callable[[QP], T]) -> list[T]:
+    def _apply(self, target: object, action: Callable[[AnyQP], T]) -> list[T]:
         """Call `action` for each of the target's QPs, on their loop."""
         runtime = _runtime_of(target)
 
@@ -150,7 +176,7 @@ class Faults:
         self._hold(qp)
 
     def _hold(self, target: object) -> list[SoftQp]:
-        def hold(qp: QP) -> SoftQp:
+        def hold(qp: AnyQP) -> SoftQp:
             _soft(qp).is_holding = True
             return _soft(qp)
 
@@ -184,7 +210,7 @@ class Faults:
             raise ValueError("a failure's status cannot be SUCCESS")
         nth = whole_number("nth", nth, 1, 1 << 62)
 
-        def plan(qp: QP) -> None:
+        def plan(qp: AnyQP) -> None:
             _soft(qp).planned_failures[_soft(qp).requests_posted + nth] = status
 
         self._apply(qp, plan)
@@ -192,7 +218,9 @@ class Faults:
     def cut(self, qp: object) -> None:
         """End the connection so that both ends notice, as when a process crashes."""
 
-        def cut(qp: QP) -> None:
+        def cut(qp: AnyQP) -> None:
+            if isinstance(qp, DatagramQP):
+                raise TypeError("a DatagramQP has no connection to cut; use silence()")
             for link in _soft(qp).links:
                 link.cut()
 
@@ -201,16 +229,64 @@ class Faults:
     def silence(self, qp: object) -> None:
         """Lose everything both ways, as when a host loses power. Only a sender notices."""
 
-        def silence(qp: QP) -> None:
-            for link in _soft(qp).links:
+        def silence(qp: AnyQP) -> None:
+            if isinstance(soft := _soft(qp), SoftDatagramQp):
+                soft.is_silent = True
+            for link in soft.links:
                 link.silence()
 
         self._apply(qp, silence)
 
+    def drop(self, qp: object, *, nth: int = 1) -> None:
+        """Lose the `nth` datagram that the QP sends from now."""
+        self._plan(qp, nth, lambda impairment: impairment.copies, 0)
+
+    def repeat(self, qp: object, *, nth: int = 1) -> None:
+        """Deliver the QP's `nth` datagram from now twice."""
+        self._plan(qp, nth, lambda impairment: impairment.copies, 2)
+
+    def reorder(self, qp: object, *, nth: int = 1, by: int = 1) -> None:
+        """Keep the QP's `nth` datagram from now back until it has sent `by` more."""
+        by = whole_number("by", by, 1, 1 << 62)
+        self._plan(qp, nth, lambda impairment: impairment.delays, by)
+
+    def _plan(
+        self, target: object, nth: int, table: Callable[[Impairment], dict[int, int]], value: int
+    ) -> None:
+        nth = whole_number("nth", nth, 1, 1 << 62)
+
+        def plan(qp: AnyQP) -> None:
+            table(_impairment(qp))[_impairment(qp).sent + nth] = value
+
+        self._apply(target, plan)
+
+    def impair(
+        self,
+        qp: object,
+        *,
+        drop: float = 0,
+        repeat: float = 0,
+        reorder: float = 0,
+        seed: int | None = None,
+    ) -> int:
+        """Do those to each datagram that the QP sends, with these probabilities. Prints the seed.
+
+        A reordered one is kept back until the QP has sent one to three more.
+        """
+        rates = _rate("drop", drop), _rate("repeat", repeat), _rate("reorder", reorder)
+        seed = secrets.randbits(32) if seed is None else seed
+
+        def impair(qp: AnyQP) -> None:
+            _impairment(qp).chance, _impairment(qp).rates = random.Random(seed), rates
+
+        self._apply(qp, impair)
+        print(f"aiordma: the soft device impairs datagrams with seed {seed}")
+        return seed
+
     def overrun(self, qp: object) -> None:
         """Overrun the QP's CQ, which kills every QP on it."""
 
-        def overrun(qp: QP) -> None:
+        def overrun(qp: AnyQP) -> None:
             soft = state_of(qp.cq).handle.target
             assert isinstance(soft, SoftCq)
             soft.overrun()

@@ -263,9 +263,10 @@ int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **made,
     LOCKED;
     if (CONTROL())
         return -1;
-    if (!channel || space != RDMA_PS_TCP)
+    if (!channel || (space != RDMA_PS_TCP && space != RDMA_PS_UDP)) /* the latter only to join */
         return minus_one(EOPNOTSUPP);
     *made = &new_id(channel, context)->rdma;
+    (*made)->ps = space;
     return 0;
 }
 

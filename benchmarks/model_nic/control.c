@@ -80,6 +80,8 @@ void hang_if_port_is(int port)
         sleep_for(&settings.hang_seconds, 1e9);
 }
 
+void wait_for_neighbour(void) { sleep_for(&settings.neighbour_seconds, 1e9); }
+
 bool wait_until_readable(int fd)
 {
     int flags = fcntl(fd, F_GETFL);

@@ -37,7 +37,7 @@ static struct ibv_device *with_personality(struct device *device)
 
 /* Addresses. The GID table is: a link-local GID, the neighbours' GIDs, the port's IPv4 address. */
 
-static int lid_of(const struct device *device)
+int lid_of(const struct device *device)
 {
     return settings.transport == INFINIBAND ? device->index + 1 : 0;
 }
@@ -57,7 +57,7 @@ static int gid_count(void) { return 1 + settings.neighbour_gids + !!settings.rou
 static int own_gid_index(void) { return settings.routable_gid ? gid_count() - 1 : 0; }
 bool has_gid(int index) { return index < gid_count(); }
 
-static union ibv_gid gid_at(const struct device *device, int index)
+union ibv_gid gid_at(const struct device *device, int index)
 {
     if (index == 0)
         return (union ibv_gid){.raw = {0xfe, 0x80, [8] = 2, [15] = device->index + 1}};

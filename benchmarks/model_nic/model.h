@@ -150,6 +150,7 @@ static inline void unlock_at_exit(pthread_mutex_t **lock) { pthread_mutex_unlock
 int begin_verb(const char *verb, bool is_control, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 void hang_if_port_is(int port);
+void wait_for_neighbour(void); /* that will not answer */
 void announce_change(void); /* of a setting */
 void wait_for_ack(void);
 void announce_ack(void);
@@ -168,6 +169,8 @@ struct device *device_on_path(const struct ibv_ah_attr *path);
 struct in_addr address_of(const struct device *device);
 void path_to(struct device *to, struct ibv_ah_attr *path);
 bool has_gid(int index);
+union ibv_gid gid_at(const struct device *device, int index);
+int lid_of(const struct device *device);
 enum ibv_mtu port_mtu(void);
 struct ibv_context *cm_context(struct device *device);
 void count_context_user(struct ibv_context *context, int change);
@@ -214,8 +217,15 @@ void end_requests(struct qp *qp, bool flush);
 /* responder.c */
 
 struct qp *responder_of(struct qp *qp);
+/* Copy into the oldest receive, which must exist. If that fails, it is completed with the error. */
+enum ibv_wc_status fill_receive(struct qp *to, const struct ibv_sge *parts, int count, uint64_t nbytes);
 /* The two statuses of exceeded retries mean that nothing happened, and that it may be tried again. */
 struct outcome carry_out(struct qp *qp, const struct ibv_send_wr *wr, uint64_t nbytes);
+
+/* datagrams.c */
+
+bool is_in_a_group(const struct qp *qp);
+enum ibv_wc_status send_datagram(struct qp *qp, const struct ibv_send_wr *wr, uint64_t nbytes);
 
 /* timing.c */
 

@@ -1,4 +1,4 @@
-/* Reliable connected QPs: making them, and moving them through their states. */
+/* QPs: making them, and moving them through their states. */
 #include "model.h"
 
 enum { BUCKETS = 1 << 15, FIRST_NUMBER = 16, LAST_NUMBER = (1 << 24) - 1 };
@@ -41,7 +41,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
                 cap->max_send_wr, cap->max_recv_wr, cap->max_send_sge, cap->max_recv_sge,
                 cap->max_inline_data, !!init->srq, getenv("MLX5_SCATTER_TO_CQE") ?: "unset"))
         return NULL;
-    if (init->qp_type != IBV_QPT_RC)
+    if (init->qp_type != IBV_QPT_RC && !(init->qp_type == IBV_QPT_UD && settings.max_ah))
         return no_object(EOPNOTSUPP);
     if (init->srq)
         cap->max_recv_wr = cap->max_recv_sge = 0;
@@ -55,7 +55,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
     qp->ibv = (struct ibv_qp){
         .context = pd->context, .qp_context = init->qp_context, .pd = pd,
         .send_cq = init->send_cq, .recv_cq = init->recv_cq, .srq = init->srq,
-        .qp_num = unused_number(), .state = IBV_QPS_RESET, .qp_type = IBV_QPT_RC,
+        .qp_num = unused_number(), .state = IBV_QPS_RESET, .qp_type = init->qp_type,
     };
     qp->device = device_of(pd->context);
     qp->attr.cap = *cap;
@@ -123,8 +123,18 @@ void join_stream(struct qp *qp, struct qp *peer, struct cm_id *stream)
     qp->attr.sq_psn = qp->attr.rq_psn = 0;
 }
 
-static bool is_valid_move(enum ibv_qp_state from, enum ibv_qp_state to, int mask)
+static bool is_valid_datagram_move(enum ibv_qp_state from, enum ibv_qp_state to, int mask)
 {
+    static const int required[] = {
+        [IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY,
+        [IBV_QPS_RTS] = IBV_QP_SQ_PSN,
+    };
+    return to == from + 1 && to <= IBV_QPS_RTS && mask == required[to];
+}
+
+static bool is_valid_move(const struct qp *qp, enum ibv_qp_state to, int mask)
+{
+    enum ibv_qp_state from = qp->attr.qp_state;
     static const struct {
         enum ibv_qp_state from, to;
         int required, optional;
@@ -143,6 +153,8 @@ static bool is_valid_move(enum ibv_qp_state from, enum ibv_qp_state to, int mask
     mask &= ~IBV_QP_STATE;
     if (to == IBV_QPS_ERR || to == IBV_QPS_RESET)
         return !mask;
+    if (qp->ibv.qp_type == IBV_QPT_UD)
+        return is_valid_datagram_move(from, to, mask);
     if (settings.transport == IWARP)
         return from <= to && !(mask & (IBV_QP_DEST_QPN | IBV_QP_AV)); /* only rdma_cm connects */
     for (size_t i = 0; i < sizeof moves / sizeof *moves; i++)
@@ -176,6 +188,7 @@ static void store_attributes(struct qp *qp, const struct ibv_qp_attr *attr, int 
     STORE(IBV_QP_ACCESS_FLAGS, qp_access_flags);
     STORE(IBV_QP_PKEY_INDEX, pkey_index);
     STORE(IBV_QP_PORT, port_num);
+    STORE(IBV_QP_QKEY, qkey);
     STORE(IBV_QP_AV, ah_attr);
     STORE(IBV_QP_PATH_MTU, path_mtu);
     STORE(IBV_QP_TIMEOUT, timeout);
@@ -206,7 +219,7 @@ int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask)
                 has_path && attr->ah_attr.is_global ? attr->ah_attr.grh.sgid_index : -1))
         return errno;
     enum ibv_qp_state state = moves ? attr->qp_state : qp->attr.qp_state;
-    int code = is_valid_move(qp->attr.qp_state, state, mask) ? check_attributes(attr, mask) : EINVAL;
+    int code = is_valid_move(qp, state, mask) ? check_attributes(attr, mask) : EINVAL;
     if (code)
         return code;
     store_attributes(qp, attr, mask);
@@ -241,6 +254,8 @@ int ibv_destroy_qp(struct ibv_qp *ibv)
     LOCKED;
     if (CONTROL("qp=%u", ibv->qp_num))
         return errno;
+    if (is_in_a_group(qp))
+        return EBUSY;
     reset(qp);
     LIST_REMOVE(qp, in_table);
     free_receives(&qp->own_receives);

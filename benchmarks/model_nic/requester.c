@@ -229,6 +229,8 @@ static int post_one(struct qp *qp, const struct ibv_send_wr *wr, nanoseconds now
     if (qp->attr.qp_state < IBV_QPS_RTS || (uint32_t)wr->num_sge > cap->max_send_sge ||
         !is_supported(wr))
         return EINVAL;
+    if (qp->ibv.qp_type == IBV_QPT_UD && wr->opcode != IBV_WR_SEND && wr->opcode != IBV_WR_SEND_WITH_IMM)
+        return EINVAL;
     if (qp->sends_posted - qp->sends_polled == cap->max_send_wr)
         return ENOMEM;
 

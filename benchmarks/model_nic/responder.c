@@ -83,24 +83,28 @@ static void deliver(struct qp *to, const struct ibv_send_wr *wr, enum ibv_wc_opc
     }
 }
 
-static struct outcome do_send(struct qp *to, const struct ibv_send_wr *wr, uint64_t nbytes)
+enum ibv_wc_status fill_receive(struct qp *to, const struct ibv_sge *parts, int count, uint64_t nbytes)
 {
     struct receive *receive = oldest_receive(to->receives);
-    if (!receive)
-        return no_receive();
     uint64_t room = 0;
     for (int i = 0; i < receive->num_sge; i++)
         room += receive->sg_list[i].length;
-    if (nbytes > room) {
-        complete_receive(to, IBV_WC_LOC_LEN_ERR);
-        return at_both_ends(IBV_WC_REM_INV_REQ_ERR);
-    }
+    if (nbytes > room)
+        return complete_receive(to, IBV_WC_LOC_LEN_ERR), IBV_WC_LOC_LEN_ERR;
     if (nbytes &&
-        !may_use(to->receives->pd, receive->sg_list, receive->num_sge, IBV_ACCESS_LOCAL_WRITE)) {
-        complete_receive(to, IBV_WC_LOC_PROT_ERR);
-        return at_both_ends(IBV_WC_REM_OP_ERR);
-    }
-    scatter(receive->sg_list, wr->sg_list, wr->num_sge);
+        !may_use(to->receives->pd, receive->sg_list, receive->num_sge, IBV_ACCESS_LOCAL_WRITE))
+        return complete_receive(to, IBV_WC_LOC_PROT_ERR), IBV_WC_LOC_PROT_ERR;
+    scatter(receive->sg_list, parts, count);
+    return IBV_WC_SUCCESS;
+}
+
+static struct outcome do_send(struct qp *to, const struct ibv_send_wr *wr, uint64_t nbytes)
+{
+    if (!oldest_receive(to->receives))
+        return no_receive();
+    enum ibv_wc_status status = fill_receive(to, wr->sg_list, wr->num_sge, nbytes);
+    if (status)
+        return at_both_ends(status == IBV_WC_LOC_LEN_ERR ? IBV_WC_REM_INV_REQ_ERR : IBV_WC_REM_OP_ERR);
     deliver(to, wr, IBV_WC_RECV, nbytes);
     return at_requester(IBV_WC_SUCCESS);
 }
@@ -148,6 +152,8 @@ struct outcome carry_out(struct qp *qp, const struct ibv_send_wr *wr, uint64_t n
         return at_requester(IBV_WC_LOC_LEN_ERR);
     if (!may_use_local_memory(qp, wr))
         return at_requester(IBV_WC_LOC_PROT_ERR);
+    if (qp->ibv.qp_type == IBV_QPT_UD)
+        return at_requester(send_datagram(qp, wr, nbytes));
     struct qp *to = responder_of(qp);
     if (!to)
         return at_requester(IBV_WC_RETRY_EXC_ERR);

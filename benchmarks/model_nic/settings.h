@@ -20,6 +20,7 @@ enum immediates { NO_IMMEDIATES, ON_WRITES, ON_WRITES_AND_SENDS };
     X(double, control_delay_ms, 0)           \
     X(int, hang_port, 0)                     \
     X(double, hang_seconds, 10)              \
+    X(double, neighbour_seconds, 0)          \
     X(int, transport, ROCE)                  \
     X(uint32_t, vendor_id, 0)                \
     X(int, mtu, 4096)                        \
@@ -47,6 +48,7 @@ enum immediates { NO_IMMEDIATES, ON_WRITES, ON_WRITES_AND_SENDS };
     X(cqs)                \
     X(qps)                \
     X(srqs)               \
+    X(ahs)                \
     X(cm_channels)        \
     X(cm_ids)             \
     X(unacked_cq_events)  \

@@ -101,7 +101,7 @@ void set_due(struct qp *qp, nanoseconds time)
         die("out of memory");
     sift(qp, index);
     /* Setting the alarm is a system call, which a program that polls should not pay for. */
-    if (has_armed_cq(qp) || has_armed_cq(find_qp(qp->attr.dest_qp_num)))
+    if (qp->ibv.qp_type == IBV_QPT_UD || has_armed_cq(qp) || has_armed_cq(find_qp(qp->attr.dest_qp_num)))
         set_alarm();
 }
 

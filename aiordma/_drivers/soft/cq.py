@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from .nic import SoftContext
     from .qp import SoftQp
 
-WorkCompletion = tuple[int, int, int, int, int | None, int]
+Origin = tuple[int, int, bool]
+WorkCompletion = tuple[int, int, int, int, int | None, int, Origin | None]
 
 
 class Slots:

@@ -18,20 +18,21 @@ MAX_EARLY_LINKS = 4  # for one QP that is not connected yet
 _INFINIBAND_PREFIX = IPv6Address("fe80::200:0:0:0").packed[:12]
 
 
-def roce_gid() -> Gid:
-    address = ip_address(os.environ.get("AIORDMA_SOFT_ADDRESS", "127.0.0.1"))
+def roce_gid(host: str | None = None) -> Gid:
+    """By default, this host's."""
+    address = ip_address(host or os.environ.get("AIORDMA_SOFT_ADDRESS", "127.0.0.1"))
     if isinstance(address, IPv4Address):
         address = IPv6Address(f"::ffff:{address}")
     return Gid(index=0, raw=address.packed, type=GidType.ROCE_V2)
 
 
-def infiniband_gid() -> Gid:
-    address = roce_gid().ip
+def infiniband_gid(host: str | None = None) -> Gid:
+    address = roce_gid(host).ip
     raw = _INFINIBAND_PREFIX + address.packed if address.version == 4 else address.packed
     return Gid(index=0, raw=raw, type=GidType.IB)
 
 
-def _host_in(gid: bytes) -> str:
+def host_in(gid: bytes) -> str:
     if gid.startswith(_INFINIBAND_PREFIX):
         return str(IPv4Address(gid.removeprefix(_INFINIBAND_PREFIX)))
     return str(Gid(index=0, raw=gid, type=GidType.ROCE_V2).ip)
@@ -52,7 +53,7 @@ class ManualConnections:
         return self._tcp_listener.address.port
 
     def connect(self, qp: SoftQp, route: Route) -> None:
-        link = TcpStream.dial(self._loop, Endpoint(_host_in(route.remote_gid), route.remote_lid))
+        link = TcpStream.dial(self._loop, Endpoint(host_in(route.remote_gid), route.remote_lid))
         qp.requester.link = link  # so that destroying the QP closes it
 
         def on_ready(frame: Frame) -> None:

@@ -4,8 +4,9 @@ import errno
 import itertools
 
 from ..._loops import Loop
-from ..interface import Capacity, Gid, GidType, IPAddress, PortInfo, SrqTraits
+from ..interface import Capacity, DatagramRoute, Gid, GidType, IPAddress, PortInfo, SrqTraits
 from .cq import SoftChannel, SoftCq
+from .datagrams import SoftAh, SoftDatagramQp
 from .events import EventQueue, os_error
 from .manual import ManualConnections, infiniband_gid, roce_gid
 from .memory import KeyTable, LockedMemory, SoftMr
@@ -27,6 +28,7 @@ class SoftContext:
         self.max_message = profile.max_message
         self.locked = LockedMemory()
         self.qps: dict[int, SoftQp] = {}
+        self.address_handles: dict[int, SoftAh] = {}
         self.would_have_hung: list[str] = []
         self.async_fd = -1
         if loop is not None:
@@ -36,7 +38,9 @@ class SoftContext:
             self.async_fd = self.events.fd
 
     def new_number(self) -> int:
-        return 2 + next(_numbers) % ((1 << 24) - 2)
+        while (number := 2 + next(_numbers) % ((1 << 24) - 2)) in self.qps:
+            pass  # a datagram QP has chosen it
+        return number
 
     def query_port(self, port: int) -> PortInfo:
         is_infiniband = self.profile.transport == "infiniband"
@@ -102,6 +106,21 @@ class SoftPd:
         dma_only: bool = False,
         srq: SoftSrq | None = None,
     ) -> SoftQp:
+        self._check(capacity)
+        return SoftQp(self._nic, self._keys, send_cq, recv_cq, capacity, srq)
+
+    def create_datagram_qp(
+        self, cq: SoftCq, capacity: Capacity, port: int, pkey_index: int, qkey: int
+    ) -> SoftDatagramQp:
+        if not self._nic.capabilities.datagrams:
+            raise os_error(errno.EOPNOTSUPP, "ibv_create_qp")
+        self._check(capacity)
+        return SoftDatagramQp(self._nic, self._keys, cq, capacity, qkey)
+
+    def create_ah(self, route: DatagramRoute) -> SoftAh:
+        return SoftAh(self._nic, self._keys, route)
+
+    def _check(self, capacity: Capacity) -> None:
         capabilities = self._nic.capabilities
         if (
             max(capacity.send_depth, capacity.recv_depth) > capabilities.queue_depth
@@ -109,7 +128,6 @@ class SoftPd:
             or capacity.inline > self._nic.profile.inline
         ):
             raise os_error(errno.EINVAL, "ibv_create_qp")
-        return SoftQp(self._nic, self._keys, send_cq, recv_cq, capacity, srq)
 
     def create_srq(self, depth: int) -> SoftSrq:
         if not self._nic.profile.has_srqs:
@@ -119,5 +137,6 @@ class SoftPd:
         return SoftSrq(self._nic, self._keys, depth)
 
     def destroy(self) -> None:
-        if self._keys.local:
+        handles = self._nic.address_handles.values()
+        if self._keys.local or any(ah.keys is self._keys for ah in handles):
             raise os_error(errno.EBUSY, "ibv_dealloc_pd")

@@ -23,6 +23,7 @@ class Profile:
     immediates: Literal["all", "write"]
     atomics: bool
     has_srqs: bool = True
+    has_datagrams: bool = True
     quirks: frozenset[Quirk] = frozenset()
     must_poll_between_arms: bool = False
 
@@ -37,7 +38,7 @@ class Profile:
             send_immediates=self.immediates == "all",
             write_immediates=True,
             atomics=self.atomics,
-            datagrams=False,
+            datagrams=self.has_datagrams and not self.is_iwarp,
             shared_receive_queues=self.has_srqs,
             dmabuf=False,
             ports=1,
@@ -64,7 +65,7 @@ _TABLE = [
             has_srqs=False),
     Profile("soft:cxgb4",       "iwarp",      280,   4,   1,   4 * _GIB - 1, "write", False),
     Profile("soft:mana",        "roce",       0,     4,   4,   _GIB,         "all",   False,
-            has_srqs=False, must_poll_between_arms=True),
+            has_srqs=False, has_datagrams=False, must_poll_between_arms=True),
 ]
 # fmt: on
 PROFILES = {profile.name: profile for profile in _TABLE}

@@ -9,7 +9,7 @@ from ..._errors import Status
 from ..hot_path import DriverQp, view_of
 from ..interface import AsyncEvent, Capacity, PathParams, Route
 from . import frames
-from .cq import Entry, Slots, SoftCq
+from .cq import Entry, Origin, Slots, SoftCq
 from .events import os_error
 from .frames import Frame, ProtocolViolation
 from .memory import KeyTable, Sges
@@ -45,10 +45,11 @@ class SoftQp(DriverQp):
         recv_cq: SoftCq,
         capacity: Capacity,
         srq: SoftSrq | None = None,
+        qp_num: int | None = None,
     ) -> None:
         queue_bytes = 64 * (capacity.send_depth + capacity.recv_depth)
         self._charged = nic.locked.charge(0, queue_bytes, "ibv_create_qp")
-        self.handle = self.qp_num = nic.new_number()
+        self.handle = self.qp_num = qp_num or nic.new_number()
         self.capacity = capacity
         self.keys = keys
         self.srq = srq
@@ -116,7 +117,7 @@ class SoftQp(DriverQp):
     ) -> None:
         nbytes = sum([length for _, length, _ in sges])
         kind, completion_opcode, has_imm = _OPCODES[opcode]
-        if self.requester.transport is None and not self.is_broken:
+        if not (self.requester.transport or self.is_datagram or self.is_broken):
             raise os_error(errno.EINVAL, "ibv_post_send")
         if (
             not self.supports(kind, has_imm)
@@ -142,7 +143,10 @@ class SoftQp(DriverQp):
         if self.is_broken:
             self.complete_send(request, Status.WR_FLUSH_ERR, 1)
         else:
-            self.requester.post(request)
+            self.transmit(request)
+
+    def transmit(self, request: Request) -> None:
+        self.requester.post(request)
 
     def post_recv(self, wr_id: int, sges: Sges) -> None:
         if self.srq is not None or len(sges) > self.capacity.recv_sges:
@@ -161,7 +165,7 @@ class SoftQp(DriverQp):
         opcode, nbytes = request.completion_opcode, request.nbytes
         if status and Quirk.JUNK_IN_FAILURES in self.behaviour.quirks:
             opcode, nbytes = WC_RECV, 0xDEADBEEF
-        completion = request.wr_id, status, opcode, nbytes, None, self.qp_num
+        completion = request.wr_id, status, opcode, nbytes, None, self.qp_num, None
         self._publish(self._send_cq, (completion, self._send_slots, freed))
 
     def complete_receive(
@@ -171,11 +175,12 @@ class SoftQp(DriverQp):
         is_write: bool = False,
         nbytes: int = 0,
         imm: int | None = None,
+        origin: Origin | None = None,
     ) -> None:
         opcode = WC_RECV_WRITE if is_write else WC_RECV
         if status and Quirk.JUNK_IN_FAILURES in self.behaviour.quirks:
             opcode, nbytes, imm = WC_SEND, 0xDEADBEEF, 0xDEADBEEF
-        completion = wr_id, status, opcode, nbytes, imm, self.qp_num
+        completion = wr_id, status, opcode, nbytes, imm, self.qp_num, origin
         self._publish(self._recv_cq, (completion, self._recv_slots, 1))
 
     def _publish(self, cq: SoftCq, entry: Entry) -> None:

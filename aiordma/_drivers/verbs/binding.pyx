@@ -4,7 +4,7 @@ Each verb that creates, changes or destroys something runs without the GIL.
 """
 
 from cpython.buffer cimport PyBuffer_FillInfo
-from libc.errno cimport EAGAIN, EBADF, EBUSY, ENODEV, errno
+from libc.errno cimport EAGAIN, EBADF, EBUSY, EINTR, ENODEV, errno
 from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free, getenv
 from libc.string cimport memcpy, memset, strcmp
@@ -32,4 +32,5 @@ include "context.pxi"
 include "pd.pxi"
 include "queues.pxi"
 include "cm.pxi"
+include "datagrams.pxi"
 include "borrowed.pxi"

@@ -100,6 +100,15 @@ cdef class BorrowedPd(Pd):
         lent(recv_cq.guard)
         return Pd.create_qp(self, send_cq, recv_cq, *arguments)
 
+    def create_datagram_qp(self, Cq cq not None, *arguments):
+        lent(self.guard)
+        lent(cq.guard)
+        return Pd.create_datagram_qp(self, cq, *arguments)
+
+    def create_ah(self, route):
+        lent(self.guard)
+        return Pd.create_ah(self, route)
+
     def create_srq(self, depth):
         lent(self.guard)
         return Pd.create_srq(self, depth)

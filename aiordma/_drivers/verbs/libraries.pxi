@@ -39,6 +39,10 @@ cdef struct Libibverbs:
     int (*modify_qp)(abi.ibv_qp*, abi.ibv_qp_attr*, int) noexcept nogil
     int (*query_qp)(abi.ibv_qp*, abi.ibv_qp_attr*, int, abi.ibv_qp_init_attr*) noexcept nogil
     int (*destroy_qp)(abi.ibv_qp*) noexcept nogil
+    abi.ibv_ah* (*create_ah)(abi.ibv_pd*, abi.ibv_ah_attr*) noexcept nogil
+    int (*destroy_ah)(abi.ibv_ah*) noexcept nogil
+    int (*attach_mcast)(abi.ibv_qp*, const abi.ibv_gid*, uint16_t) noexcept nogil
+    int (*detach_mcast)(abi.ibv_qp*, const abi.ibv_gid*, uint16_t) noexcept nogil
 
 
 cdef struct Librdmacm:
@@ -60,6 +64,8 @@ cdef struct Librdmacm:
     int (*accept)(abi.rdma_cm_id*, abi.rdma_conn_param*) noexcept nogil
     int (*reject)(abi.rdma_cm_id*, const void*, uint8_t) noexcept nogil
     int (*disconnect)(abi.rdma_cm_id*) noexcept nogil
+    int (*join_multicast)(abi.rdma_cm_id*, void*, void*) noexcept nogil
+    int (*leave_multicast)(abi.rdma_cm_id*, void*) noexcept nogil
 
 
 cdef Libibverbs ibv
@@ -120,6 +126,10 @@ cdef load_libibverbs():
     bind(library, &ibv.modify_qp, "ibv_modify_qp", "IBVERBS_1.1")
     bind(library, &ibv.query_qp, "ibv_query_qp", "IBVERBS_1.1")
     bind(library, &ibv.destroy_qp, "ibv_destroy_qp", "IBVERBS_1.1")
+    bind(library, &ibv.create_ah, "ibv_create_ah", "IBVERBS_1.1")
+    bind(library, &ibv.destroy_ah, "ibv_destroy_ah", "IBVERBS_1.1")
+    bind(library, &ibv.attach_mcast, "ibv_attach_mcast", "IBVERBS_1.1")
+    bind(library, &ibv.detach_mcast, "ibv_detach_mcast", "IBVERBS_1.1")
     # Fork protection hides registered pages from a child, and their heap neighbours too. Kernels
     # that copy pinned pages at fork need none, but rdma-core before 51 would turn it on there.
     # The call is too late if another library has registered memory, whose choice then stands.
@@ -149,6 +159,8 @@ cdef load_librdmacm():
     bind(library, &rdma.accept, "rdma_accept", "RDMACM_1.0")
     bind(library, &rdma.reject, "rdma_reject", "RDMACM_1.0")
     bind(library, &rdma.disconnect, "rdma_disconnect", "RDMACM_1.0")
+    bind(library, &rdma.join_multicast, "rdma_join_multicast", "RDMACM_1.0")
+    bind(library, &rdma.leave_multicast, "rdma_leave_multicast", "RDMACM_1.0")
     rdma.loaded = True
 
 

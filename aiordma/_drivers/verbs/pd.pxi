@@ -71,6 +71,12 @@ cdef class Pd:
             raise
         return qp
 
+    def create_datagram_qp(self, Cq cq not None, capacity, port, pkey_index, qkey):
+        return create_datagram_qp(self.pd, cq, capacity, port, pkey_index, qkey)
+
+    def create_ah(self, route):
+        return create_ah(self.pd, route)
+
     def create_srq(self, uint32_t depth):
         cdef abi.ibv_srq_init_attr init
         cdef Srq srq = Srq.__new__(Srq)

@@ -193,9 +193,13 @@ cdef class Qp(DriverQp):
         memset(&attr, 0, sizeof(attr))
         self.move(abi.IBV_QPS_ERR, &attr, 0)
 
+    cdef prepare_to_destroy(self):
+        """For a subclass. The lock is held."""
+
     def destroy(self):
         cdef abi.ibv_qp* qp
         with self.lock:
+            self.prepare_to_destroy()
             qp, self.qp = self.qp, NULL
             if qp != NULL:
                 with nogil:
