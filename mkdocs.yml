@@ -15,6 +15,7 @@ nav:
       - troubleshooting.md
   - Use:
       - connections.md
+      - datagrams.md
       - memory.md
       - messages.md
       - rpc.md
