@@ -14,6 +14,8 @@ SOURCES = [
     "aiordma/_loops/_asyncio.py",
     "aiordma/_pipe/pipe.py",
     "aiordma/_pipe/protocol.py",
+    "aiordma/_pipe/receiver.py",
+    "aiordma/_pipe/sender.py",
     "aiordma/messages/_sending.py",
     "aiordma/rpc/_caller.py",
     "aiordma/rpc/_framer.py",

@@ -11,7 +11,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 LINES = {
-    "tcp": ("loopback TCP", "#888888"),
+    "sockets": ("loopback TCP", "#888888"),
     "plain": ("messages, plain buffers", "#d9822b"),
     "registered": ("messages, registered memory", "#1f6fd0"),
     "messages": ("messages, with a link and pinning that take no time", "#2e9e5b"),

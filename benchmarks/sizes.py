@@ -14,6 +14,7 @@ from harness.rounds import interleave
 SIZES = "64,2000,4KiB,5000,16KiB,48KiB,64KiB,100001,256KiB,300001,1MiB,4MiB,16MiB"
 CONTENDERS = {
     "messages": transfers.over_messages,
+    "sockets": transfers.over_sockets,
     "streams": transfers.over_streams,
     "tcp": transfers.over_tcp,
     "rpc": transfers.over_rpc,
@@ -21,7 +22,7 @@ CONTENDERS = {
     "dask": transfers.over_dask,
     "dask-tcp": transfers.over_dask_tcp,
 }
-BESIDE = {"messages": "tcp", "streams": "tcp", "rpc": "tcp-calls", "dask": "dask-tcp"}
+BESIDE = {"messages": "sockets", "streams": "tcp", "rpc": "tcp-calls", "dask": "dask-tcp"}
 
 
 def limit_for(contender: str, size: int) -> float:

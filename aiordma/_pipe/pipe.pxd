@@ -1,6 +1,7 @@
 cimport cython
 
 from .protocol cimport LongMessage, Protocol
+from .sender cimport Sender
 
 
 @cython.final
@@ -10,7 +11,8 @@ cdef class MessagePipe:
     cdef public object features, lending, own_max_size
     cdef public bint closed, _is_closing
     cdef public Protocol _protocol
-    cdef public object _check_loop, _arrivals, _receiving, _ending, _sender, _receiver
+    cdef public object _check_loop, _arrivals, _receiving, _ending, _receiver
+    cdef public Sender _sender
     cdef public object _link, _direct, _keepalive, _flush_seconds
 
     cpdef bint try_send(self, data) except -1

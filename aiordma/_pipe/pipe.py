@@ -62,7 +62,7 @@ class MessagePipe:
             link,
             on_audit=self._check_send_backlog,
             on_arrival=self._arrivals.wake_all,
-            on_room=lambda: self._sender.on_room(),
+            on_room=self._on_room,
             on_end=lambda violation: self._ending.on_protocol_end(violation),
         )
         self.features = protocol.features
@@ -376,6 +376,9 @@ class MessagePipe:
             self._ending.error = error
         self._arrivals.wake_all()
         self._protocol.on_arrival()
+
+    def _on_room(self) -> None:
+        self._sender.on_room()
 
     def _on_end(self) -> None:
         if self._keepalive is not None:

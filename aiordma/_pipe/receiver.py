@@ -1,6 +1,5 @@
 """The receiving half of a connection: moving a long message's bytes to where they are wanted."""
 
-import functools
 from collections import deque
 from io import BytesIO
 
@@ -41,6 +40,7 @@ class Receiver:
         self._ending = ending
         self._arrivals = arrivals
         self._protocol = protocol
+        self._piece_bytes = 0  # asked for on first use
         self.pinned_bytes = 0
 
     async def take(self, message: LongMessage) -> bytes | None:
@@ -105,15 +105,13 @@ class Receiver:
                 await self._arrivals.wait()
         return not message.is_dropped
 
-    @functools.cached_property
-    def _piece_bytes(self) -> int:
-        return int(self._link.pins.piece_bytes)
-
     async def _read_offers(
         self, message: LongMessage, target: RegionSlice | memoryview, start: int, nbytes: int
     ) -> None:
         """Read consecutive offers into `target`, which is for `nbytes` from byte `start` on."""
         is_pinning = isinstance(target, memoryview)
+        if is_pinning and not self._piece_bytes:
+            self._piece_bytes = self._link.pins.piece_bytes
         most = self._piece_bytes if is_pinning else LARGEST_READ
         reads: deque[Transfer] = deque()
         ahead = 0  # the bytes of `reads`
@@ -123,38 +121,26 @@ class Receiver:
                 offset = message.taken - start + ahead
                 remote = None
                 if len(reads) < READS_AHEAD and offset < nbytes and not message.is_dropped:
-                    remote = _offered_after(message, ahead)
+                    remote = _offered_after(message, ahead, min(nbytes - offset, most))
                 if remote is not None:
-                    size = min(len(remote), nbytes - offset, most)
-                    try:
-                        reads.append(
-                            await self._link.start_read(
-                                target[offset : offset + size], remote[:size]
-                            )
-                        )
-                    except RdmaError:
-                        if not reads:
-                            if self._link.error is not None or self._ending.is_closing:
-                                await self._ending.wait()
-                                return
-                            if not is_pinning or size <= SMALLEST_PIECE:
-                                raise  # the caller's region is closed, or there is no memory
-                            most = size // 2  # the locked-memory limit may leave room for less
-                            continue
-                    else:
-                        ahead += size
+                    end = offset + len(remote)
+                    if await self._start_read(reads, target[offset:end], remote):
+                        ahead += len(remote)
                         self.pinned_bytes = ahead * is_pinning
                         continue
-                if not reads:
+                if reads:
+                    while not reads[0].is_done:
+                        await reads[0].wait()
+                    read = reads.popleft()
+                    ahead -= read.nbytes
+                    if not read.has_succeeded:
+                        await self._ending.wait()
+                    elif not message.is_dropped:
+                        self._protocol.take_bytes(message, read.nbytes)
+                elif remote is None:
                     return
-                while not reads[0].is_done:
-                    await reads[0].wait()
-                read = reads.popleft()
-                ahead -= read.nbytes
-                if not read.has_succeeded:
-                    await self._ending.wait()
-                elif not message.is_dropped:
-                    self._protocol.take_bytes(message, read.nbytes)
+                else:
+                    most = len(remote) // 2  # the locked-memory limit may leave room for less
         except (GeneratorExit, KeyboardInterrupt):
             raise
         except BaseException:
@@ -165,6 +151,22 @@ class Receiver:
                 read.abort()
             self.pinned_bytes = 0
             self._protocol.end_read(message)
+
+    async def _start_read(
+        self, reads: deque[Transfer], piece: RegionSlice | memoryview, remote: RemoteRegion
+    ) -> bool:
+        """Add a read to `reads`. False if it cannot start, but may later or in a smaller piece."""
+        try:
+            reads.append(await self._link.start_read(piece, remote))
+        except RdmaError:
+            if reads:
+                return False
+            if self._link.error is not None or self._ending.is_closing:
+                await self._ending.wait()  # which drops the message
+            elif isinstance(piece, RegionSlice) or len(piece) <= SMALLEST_PIECE:
+                raise  # the caller's region is closed, or there is no memory
+            return False
+        return True
 
     async def _cancel(self, message: LongMessage, reads: deque[Transfer]) -> None:
         """Keep what was read, or a timeout shorter than one read would prevent all progress."""
@@ -180,10 +182,11 @@ class Receiver:
                 self._protocol.take_bytes(message, nbytes)
 
 
-def _offered_after(message: LongMessage, skip: int) -> RemoteRegion | None:
-    """The offered memory that starts `skip` bytes past `message.taken`; None if there is none."""
+def _offered_after(message: LongMessage, skip: int, most: int) -> RemoteRegion | None:
+    """Up to `most` offered bytes, from `skip` past `message.taken`; None if there are none."""
     for part in message.parts:
         if skip < len(part):
-            return part[skip:] if isinstance(part, RemoteRegion) else None
+            end = min(skip + most, len(part))
+            return part[skip:end] if isinstance(part, RemoteRegion) else None
         skip -= len(part)
     return None

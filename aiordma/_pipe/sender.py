@@ -1,8 +1,7 @@
 """The sending half of a connection: the queue of outgoing messages, and long messages."""
 
-import functools
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from .._core import Pins
@@ -27,6 +26,7 @@ from .protocol import Protocol
 from .wire import too_large
 
 OFFERS_AHEAD = 3  # the peer reads two while the next is pinned
+_NOTHING = Gather([])
 
 # A part of a message: a buffer, or a region slice that the peer can read as it is.
 Source = bytes | memoryview | RegionSlice
@@ -42,8 +42,6 @@ class Turn:
         copy: A message that is all copied. `on_room` sends it, without first waking its task.
         error: Set if one of its regions is closed under it.
     """
-
-    __slots__ = ("changes", "copy", "error", "on_sent")
 
     def __init__(self, changes: WaitQueue | None, on_sent: Callable[[], object] | None) -> None:
         self.changes = changes
@@ -85,6 +83,7 @@ class Sender:
         self.credit_waits = 0
         self._urgent: deque[bytes] = deque()
         self._is_mid_message = False
+        self._pinning_limits: tuple[int, int | None] | None = None  # asked for on first use
 
     def enqueue(self, data: bytes, *, urgent: bool) -> None:
         self.enqueued += 1
@@ -171,7 +170,7 @@ class Sender:
     ) -> None:
         """Queue a message, and wait until its buffers are free. See `MessagePipe.send_in_turn`."""
         protocol = self._protocol
-        parts = data if isinstance(data, list | tuple) else (data,)
+        parts = data if isinstance(data, (list, tuple)) else (data,)
         plan = self._prepare(parts, must_copy)
         copy = plan[0] if len(plan) == 1 and isinstance(plan[0], Gather) else None
         changes = WaitQueue(self._reactor)
@@ -193,11 +192,11 @@ class Sender:
                 turn.copy = copy
                 self.on_room()
                 self.credit_waits += turn in self.line and protocol.credits <= protocol.few_credits
-                await self._wait_for(turn, lambda: turn not in self.line or turn.copy is None)
+                while turn in self.line and turn.copy is not None:
+                    await self._next_change(turn)
             if turn in self.line:
-                await self._wait_for(
-                    turn, lambda: not self.offers and next(iter(self.line)) is turn
-                )
+                while self.offers or next(iter(self.line)) is not turn:
+                    await self._next_change(turn)
                 await self._send_long(turn, plan)
         finally:
             # Drop our views, so that a traceback does not keep the caller's buffers exported.
@@ -258,46 +257,49 @@ class Sender:
             )
         return part
 
-    async def _wait_for(self, turn: Turn, condition: Callable[[], object]) -> None:
-        """Wait for `condition`. Raises if the connection ends or a region is closed first."""
-        assert turn.changes is not None
-        while not condition():
-            if self._ending.error:
-                raise self._ending.failure()
-            if turn.error is not None:
-                raise turn.error
-            await turn.changes.wait()
-
-    async def _wait_to_send(self, turn: Turn, condition: Callable[[], object]) -> None:
-        """As `_wait_for`, and also raise if no more frames can be sent."""
-        if not condition():
-            self.credit_waits += not self._protocol.may_send_part()
-            await self._wait_for(turn, condition)
-        if self._protocol.send_closed:  # it is failing or closing: wait to learn the error
-            await self._ending.wait()
+    def _next_change(self, turn: Turn) -> Awaitable[None]:
+        """What to await before looking again. Raises if the pipe has ended or a region is closed."""
+        if self._ending.error:
             raise self._ending.failure()
+        if turn.error is not None:
+            raise turn.error
+        assert turn.changes is not None
+        return turn.changes.wait()
+
+    def _may_send_part(self) -> bool:
+        """Once the pipe is failing or closing this stays false, so a sender waits for its error."""
+        if not self._protocol.may_send_part():
+            self.credit_waits += 1
+            return False
+        return not self._protocol.send_closed
 
     async def _send_long(self, turn: Turn, plan: Plan) -> None:
         assert turn.changes is not None
         protocol = self._protocol
-        size = sum(map(len, plan))
-        await self._wait_to_send(turn, protocol.may_send_part)
-        protocol.send_begin(size, plan[0] if isinstance(plan[0], Gather) else Gather([]))
+        size = sum([len(part) for part in plan])
+        while not self._may_send_part():
+            await self._next_change(turn)
+        protocol.send_begin(size, plan[0] if isinstance(plan[0], Gather) else _NOTHING)
         self._is_mid_message = True
         try:
             while plan:
                 if not plan[0]:
                     plan.popleft()
-                    continue
-                await self._wait_to_send(turn, protocol.may_send_part)
-                if isinstance(plan[0], Gather):
+                elif not self._may_send_part():
+                    await self._next_change(turn)
+                elif isinstance(plan[0], Gather):
                     protocol.send_parts(plan[0])
+                elif protocol.offers_out >= OFFERS_AHEAD:
+                    await self._next_change(turn)
+                elif isinstance(plan[0], RegionSlice):
+                    self._offer(LentOffer(plan[0], self._abort_for_closed_region))
+                    plan.popleft()
                 else:
-                    await self._wait_to_send(turn, lambda: protocol.offers_out < OFFERS_AHEAD)
-                    await self._offer(plan)
+                    await self._pin_and_offer(plan)
             if turn.on_sent is not None:
                 turn.on_sent()
-            await self._wait_for(turn, lambda: not protocol.offers_out)
+            while protocol.offers_out:
+                await self._next_change(turn)
         except GeneratorExit:
             self._ending.fail_as_lost("a send was abandoned in mid-message", at_once=True)
             raise
@@ -309,30 +311,25 @@ class Sender:
         protocol.messages_sent += 1
         protocol.bytes_sent += size
 
-    @functools.cached_property
-    def _pinning_limits(self) -> tuple[int, int | None]:
-        return self._pins.piece_bytes, self._pins.offer_limit
-
-    async def _offer(self, plan: Plan) -> None:
-        """Offer the next piece to the peer. If it cannot be pinned, mark it for copying."""
-        offer: Offer
-        assert not isinstance(plan[0], Gather)
-        if isinstance(plan[0], RegionSlice):
-            offer = LentOffer(plan[0], self._abort_for_closed_region)
+    async def _pin_and_offer(self, plan: Plan) -> None:
+        """Offer a buffer's next piece to the peer. If it cannot be pinned, mark it for copying."""
+        if self._pinning_limits is None:
+            self._pinning_limits = self._pins.piece_bytes, self._pins.offer_limit
+        nbytes, limit = self._pinning_limits
+        assert isinstance(plan[0], memoryview)
+        is_mutable = type(plan[0].obj) is not bytes
+        with plan[0][:nbytes] as piece:
+            pin = await self._pins.for_piece(piece, Access.REMOTE_READ, limit)
+        if pin is None:
+            plan[0], instead = plan[0][nbytes:], Gather([plan[0][:nbytes]])
+            plan.appendleft(instead)
+        elif self._protocol.send_closed:  # while a worker was pinning
+            pin.destroy_now()
         else:
-            nbytes, limit = self._pinning_limits
-            is_mutable = type(plan[0].obj) is not bytes
-            with plan[0][:nbytes] as piece:
-                pin = await self._pins.for_piece(piece, Access.REMOTE_READ, limit)
-            if pin is None:
-                plan[0], instead = plan[0][nbytes:], Gather([plan[0][:nbytes]])
-                plan.appendleft(instead)
-                return
-            offer = PinnedOffer(pin, is_mutable)
-        if self._protocol.send_closed:  # while a worker was pinning
-            offer.release()
-            return
-        plan[0] = plan[0][len(offer.remote) :]
+            plan[0] = plan[0][nbytes:]
+            self._offer(PinnedOffer(pin, is_mutable))
+
+    def _offer(self, offer: Offer) -> None:
         self.offers.append(offer)
         self._protocol.send_offer(offer.remote)
 

@@ -6,6 +6,8 @@ import sys
 import typing
 from typing import Any
 
+from .._engine import byte_view
+
 
 def is_array(value: object) -> bool:
     """Most subclasses do not count, as sending one would lose its mask or its unit."""
@@ -29,10 +31,13 @@ def plain_scalar(value: Any) -> object:
 
 def take_apart(array: Any) -> tuple[object, memoryview]:
     """Its dtype as the `.npy` format describes it, and its bytes in C order."""
+    dtype = array.dtype
+    if dtype.isbuiltin == 1 and dtype.kind in "biuf" and array.flags.c_contiguous:
+        return _plain_description(dtype), byte_view(array, True)
+
     import numpy
 
-    dtype = array.dtype
-    description = _plain_description(dtype) if dtype.isbuiltin == 1 else _description(dtype)
+    description = _description(dtype)
     if not array.nbytes:
         return description, memoryview(b"")
     if _has_gaps(description):  # in `records[["id"]]` they hold the other fields

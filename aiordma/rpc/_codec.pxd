@@ -19,7 +19,17 @@ cdef class Packer:
 
 
 @cython.final
+cdef class Extensions:
+    cdef public object attachments
+    cdef public dict used
+
+    cdef _bytes_at(self, where)
+    cdef _take(self, index)
+
+
+@cython.final
 cdef class Unpacker:
     cdef public object _kind, _decode
+    cdef public list _idle
 
     cpdef unpack(self, body, attachments)

@@ -218,6 +218,8 @@ class Extensions:
 
 def _check_other(kind: Any, value: object) -> object:
     """msgspec goes on to check that the value is an instance of the class."""
+    if type(value) is kind:
+        return value
     if library := _tensors.library_of_type(typing.get_origin(kind) or kind):
         value = _tensors.convert(value, library)
     if _arrays.is_array_type(kind) and _arrays.is_array(value):
@@ -242,6 +244,8 @@ class Unpacker:
         _check_receivable(msgspec.inspect.type_info(kind), set())
         self._kind = kind
         self._decode = self._decoder(Extensions(())).decode
+        # Making a decoder is slow, so they are kept: one for each thread that has needed one.
+        self._idle: list[tuple[Extensions, Decoder[Any]]] = []
 
     def unpack(self, body: Any, attachments: Attachments) -> Any:
         if attachments:
@@ -256,16 +260,25 @@ class Unpacker:
         if not extensions.attachments:
             return self.unpack(body, ())
         try:
-            return self._decode_attached(body, extensions)
+            own, decoder = self._idle.pop()
+        except IndexError:
+            own = Extensions(())
+            decoder = self._decoder(own)
+        own.attachments, own.used = extensions.attachments, extensions.used
+        try:
+            return self._decode_attached(body, extensions, decoder)
         except Exception as error:
             raise _malformed(error) from None
+        finally:
+            own.attachments, own.used = (), {}
+            self._idle.append((own, decoder))
 
     def _decoder(self, extensions: Extensions) -> "Decoder[Any]":
         return Decoder(self._kind, dec_hook=_check_other, ext_hook=extensions.decode)
 
-    def _decode_attached(self, body: Any, extensions: Extensions) -> Any:
+    def _decode_attached(self, body: Any, extensions: Extensions, decoder: "Decoder[Any]") -> Any:
         """Finish with the typed decoder, so that a value's size never changes its type."""
-        decoder, used = self._decoder(extensions), len(extensions.used)
+        used = len(extensions.used)
         try:
             return decoder.decode(body)
         except msgspec.ValidationError:  # it takes no extension where `bytes` are wanted

@@ -147,13 +147,16 @@ class Transport(_FlowControl):
     # Writing.
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
-        self.writelines([data])
+        # A copy, as the caller may change its buffer at once.
+        self._write(data if type(data) is bytes else byte_view(data, True).tobytes())
 
     def writelines(self, list_of_data: Iterable[bytes | bytearray | memoryview]) -> None:
         parts = [part if type(part) is bytes else byte_view(part, True) for part in list_of_data]
+        self._write(b"".join(parts))
+
+    def _write(self, data: bytes) -> None:
         if self._has_written_eof:
             raise RuntimeError("Cannot call write() after write_eof()")
-        data = b"".join(parts)  # the caller may change its buffers at once; lone bytes are kept
         if not data or self._is_closing:
             return
         if self._is_off_loop():

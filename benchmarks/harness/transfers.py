@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import socket
 import struct
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -80,6 +81,25 @@ async def _over_streams(layer: Any, stack: AsyncExitStack) -> Transfer:
 
 async def over_tcp(stack: AsyncExitStack) -> Transfer:
     return await _over_streams(asyncio, stack)
+
+
+async def over_sockets(stack: AsyncExitStack) -> Transfer:
+    """The same calls as messages make: each send is one, and each receive fills a buffer."""
+    loop = asyncio.get_running_loop()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        near = stack.enter_context(socket.create_connection(server.getsockname()))
+        far = stack.enter_context(server.accept()[0])
+    for end in near, far:
+        end.setblocking(False)
+        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    async def receive(buffer: bytearray) -> int:
+        filled = await loop.sock_recv_into(far, buffer)
+        while filled < len(buffer):
+            filled += await loop.sock_recv_into(far, memoryview(buffer)[filled:])
+        return filled
+
+    return _one_way(lambda data: loop.sock_sendall(near, data), receive)
 
 
 async def over_streams(stack: AsyncExitStack) -> Transfer:

@@ -125,7 +125,7 @@ def test_targets_compare_medians(load, capsys):
 
 @pytest.mark.rdma_core
 def test_sizes(tmp_path):
-    names = "messages", "streams", "tcp", "rpc", "tcp-calls"
+    names = "messages", "sockets", "streams", "tcp", "rpc", "tcp-calls"
     figures = measured(tmp_path, "sizes.py", "--sizes", "5,300k", "--only", ",".join(names))
     assert set(figures) == {(size, name) for size in ("5", "300k") for name in names}
 
@@ -134,6 +134,11 @@ def test_sizes(tmp_path):
 def test_link(tmp_path):
     figures = measured(tmp_path, "link.py", "--sizes", "1MiB")
     assert 0 < figures["1MiB share", "registered"] <= 100
+
+
+@pytest.mark.rdma_core
+def test_fairness(tmp_path):
+    assert measured(tmp_path, "fairness.py", "--only", "alone,32x256KiB")["bulk", "32x256KiB"] > 0
 
 
 @pytest.mark.rdma_core
