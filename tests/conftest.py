@@ -10,6 +10,7 @@ import pytest
 from helpers import capabilities, on_soft
 
 LOOPS = {"asyncio": ("asyncio", {}), "uvloop": ("asyncio", {"use_uvloop": True}), "trio": "trio"}
+NEAR_THE_DRIVER = "test_data_path", "test_cancellation", "test_adopted_data_path"
 
 
 def pytest_addoption(parser):
@@ -36,9 +37,8 @@ def pytest_generate_tests(metafunc):
         names = metafunc.config.getoption("loops").split(",")
         if metafunc.definition.get_closest_marker("asyncio_only"):
             names = [name for name in names if name != "trio"]
-        # An emulated guest is slow, so there only the suites nearest to the driver use each loop.
-        suite = metafunc.definition.path.parent.name
-        is_once_enough = not on_soft() and suite not in ("conformance", "adoption")
+        # An emulated guest is slow, so there only the tests nearest to the driver use each loop.
+        is_once_enough = not on_soft() and metafunc.definition.path.stem not in NEAR_THE_DRIVER
         if is_once_enough or metafunc.definition.get_closest_marker("one_loop"):
             names = ["uvloop"] if "uvloop" in names else names[:1]
         metafunc.parametrize("anyio_backend", [LOOPS[name] for name in names], ids=names)

@@ -19,10 +19,12 @@ async def test_echo():
     assert output.startswith("b'hello' came back through")
 
 
+@pytest.mark.one_guest
 def test_numpy_transfer():
     assert run(ROOT / "examples/numpy_transfer.py").endswith("equal: True\n")
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.one_guest
 def test_anyio_echo(backend):
     assert run(ROOT / "examples/anyio_echo.py", backend).startswith("b'hello' came back")

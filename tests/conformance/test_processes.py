@@ -153,12 +153,14 @@ def run_script(body, runner="asyncio.run(main())"):
         ("os.kill(os.getpid(), signal.SIGINT); await stuck()", -signal.SIGINT),
     ],
 )
+@pytest.mark.one_guest
 def test_exit_with_work_in_flight(ending, status):
     result = run_script(ending)
     assert result.returncode == status, result.stderr
     assert result.stderr.count("was never closed") == 2
 
 
+@pytest.mark.one_guest
 def test_exit_with_the_loop_closed_under_its_tasks():
     runner = "loop = asyncio.new_event_loop(); loop.run_until_complete(main()); loop.close()"
     result = run_script("pass", runner)
@@ -166,6 +168,7 @@ def test_exit_with_the_loop_closed_under_its_tasks():
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.one_guest
 def test_a_forked_child_is_refused_and_harms_nothing():
     result = run_script("""
         if os.fork() == 0:

@@ -147,6 +147,7 @@ def test_a_transpose_across_two_hosts(two_hosts):
 
 
 @pytest.mark.two_hosts
+@pytest.mark.slow
 def test_a_shuffle_across_two_hosts(two_hosts):
     import pandas as pd
 

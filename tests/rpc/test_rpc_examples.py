@@ -36,6 +36,7 @@ async def output_of(command):
     return (await anyio.run_process(command, stderr=None)).stdout.decode()
 
 
+@pytest.mark.one_guest
 async def test_kv_cache():
     async def put_and_get(name):
         async with rpc.connect("localhost", port) as client:

@@ -281,6 +281,7 @@ async def test_the_listener_survives_running_out_of_fds(serve):
 
 
 @pytest.mark.one_loop
+@pytest.mark.one_guest
 async def test_a_hundred_clients_under_cancellation_and_kills(serve, rdma_device, caplog):
     async def reverse(data: bytes, delay: int) -> bytes:
         await turns(delay)

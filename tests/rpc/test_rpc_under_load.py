@@ -45,6 +45,7 @@ asyncio.run(main())
 
 
 @pytest.mark.one_loop
+@pytest.mark.one_guest
 async def test_a_client_that_fills_every_place_is_not_dropped():
     async def calls(first):
         for number in range(first, first + 24):
@@ -111,6 +112,7 @@ async def test_refusals_do_not_starve_the_replies_of_a_stopping_server(serve, si
 
 
 @pytest.mark.one_loop
+@pytest.mark.one_guest
 async def test_a_forked_child_keeps_neither_connections_nor_the_port():
     async with child(*PYTHON, "-Wignore", "-c", SERVER) as server:
         port = int(await read_line(server))

@@ -221,6 +221,7 @@ threading.Thread(target=listener.accept, daemon=True).start()
 """
 
 
+@pytest.mark.one_guest
 def test_a_child_has_its_own_thread_and_exit_waits_for_nothing():
     command = [*PYTHON, "-Wignore::DeprecationWarning", "-c", FORKS_AND_EXITS]
     done = subprocess.run(command, capture_output=True, text=True)
