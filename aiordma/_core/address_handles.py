@@ -34,6 +34,12 @@ class _Request:
     error: RdmaError | None = None
 
 
+class _Batch(list[Ah]):
+    def destroy(self) -> None:
+        while self:
+            self.pop().destroy()
+
+
 class AddressHandles:
     """Keeps `most` of them, and destroys the least recently used that no unfinished send names.
 
@@ -55,7 +61,7 @@ class AddressHandles:
         self._domain = domain
         self._sender = sender
         self._port, self._gid, self._settings, self._most = port, gid, settings, most
-        self._cached: dict[bytes, Creation[Ah]] = {}
+        self._cached: dict[bytes, Ah] = {}  # the QP keeps their PD
         self._requests: dict[bytes, _Request] = {}
         self._log_level = logging.WARNING
         sender.on_miss = self._request
@@ -79,10 +85,15 @@ class AddressHandles:
     def destroy_after(self, qp: Handle[DriverQp]) -> None:
         self.stop()
         self._sender.handles.clear()
-        while self._cached:
-            _, creation = self._cached.popitem()
-            qp.use(creation.handle)
-            creation.destroy()
+        self._destroy(_Batch(self._cached.values()), after=qp)
+        self._cached.clear()
+
+    def _destroy(self, batch: _Batch, after: Handle[DriverQp] | None = None) -> None:
+        workers, lane = self._domain.runtime.workers, self._domain.adapter.lane
+        handle = Handle[_Batch](workers, lane, "an address handle", self._domain.pd).holding(batch)
+        if after is not None:
+            after.use(handle)
+        handle.destroy()
 
     def _request(self, address: DatagramAddress) -> _Request:
         host, domain = host_of(address), self._domain
@@ -129,13 +140,12 @@ class AddressHandles:
             return
         request.has_ended = True
         request.waiters.wake_all()
-        if (ah := request.creation.made) is not None:
+        if (ah := request.creation.take()) is not None:
             self.created += 1
             self._evict()
-            self._cached[host] = request.creation
+            self._cached[host] = ah
             self._sender.add_handle(host, ah.handle)
             return
-        request.creation.destroy()
         request.error = self._explain(request.address, request.creation.job.error)
         request.creation.job.error = None  # its traceback is a cycle
         if self._sender.drop_parked(host):
@@ -147,9 +157,10 @@ class AddressHandles:
         if (excess := len(handles) + 1 - self._most) > 0:
             in_use = self._sender.handles_in_use()
             idle = (host for host, handle in handles.items() if handle not in in_use)
-            for host in list(itertools.islice(idle, excess)):
+            hosts = list(itertools.islice(idle, excess))
+            for host in hosts:
                 del handles[host]
-                self._cached.pop(host).destroy()
+            self._destroy(_Batch(map(self._cached.pop, hosts)))
 
     def _explain(self, address: DatagramAddress, cause: Exception | None) -> RdmaError:
         if not isinstance(cause, OSError):

@@ -56,6 +56,12 @@ class Creation(Generic[T]):
     def made(self) -> T | None:
         return self._slot.made
 
+    def take(self) -> T | None:
+        """Once the job is done: end this, and leave the object, if any, to the caller."""
+        made, self._slot.made = self._slot.made, None
+        self.handle.destroy(Lane.INLINE)
+        return made
+
     def destroy(self) -> None:
         """While it is still being created, closing its parents does not wait for it."""
         self.handle.destroy(self._adapter.lane if self.job.is_done else None)

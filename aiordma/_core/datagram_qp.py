@@ -242,9 +242,9 @@ class DatagramQP(DatagramQueues, Resource):
         state_of(self.cq).release(self._link)
 
 
-def inside_of(qp: DatagramQP) -> tuple[DatagramSender, AddressHandles]:
-    """For a transport on top, which sends with no task and reports unreachable peers itself."""
-    return qp._sender, qp._handles  # noqa: SLF001 (plain names would be public)
+def inside_of(qp: DatagramQP) -> tuple[DatagramSender, AddressHandles, float]:
+    """For a transport on top: its sender, its address handles and its `cancel_grace`."""
+    return qp._sender, qp._handles, qp._link.cancel_grace  # noqa: SLF001 (they are not public)
 
 
 async def create_datagram_qp(

@@ -59,7 +59,7 @@ class Memberships:
             self._forget(ip, earlier)
         self._check_usable()
         creation = self._groups[ip] = Creation(
-            domain.adapter, "a membership", lambda: self._join(ip)
+            domain.adapter, "a membership", lambda: self._join(ip), domain.pd
         )
         creation.handle.job.then(lambda: self._forget(ip, creation))
         joined = MulticastGroup(domain.runtime, link.ownership, ip, creation)

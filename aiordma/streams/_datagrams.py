@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 from .._core import DatagramOptions, DatagramQP, Device, inside_of, open_device
 from .._engine import DatagramAddress, datagram_bytes
 from .._errors import RdmaError
+from ._transport import _SendingTask
 
 if TYPE_CHECKING:
 
@@ -44,7 +45,7 @@ class DatagramTransport(_FlowControl):
         super().__init__(extra, asyncio.get_running_loop())
         self._qp, self._resources, self._peer = qp, resources, peer
         self._protocol: Any = protocol
-        self._sender, handles = inside_of(qp)
+        self._sender, handles, self._grace = inside_of(qp)
         handles.on_unreachable = self._report_soon
         self._unsent: deque[tuple[bytes, DatagramAddress]] = deque()
         self._unsent_bytes = 0
@@ -55,9 +56,15 @@ class DatagramTransport(_FlowControl):
         self._error: Exception | None = None
 
     def start(self, started: "asyncio.Future[None]") -> None:
-        task = self._loop.create_task(self._run(started))
+        task = _SendingTask(self._run(started), self._loop, self._close_instead)
         _running.add(task)
         task.add_done_callback(_running.discard)
+
+    def _close_instead(self) -> bool:
+        """Decline a cancellation, and give what is unsent `cancel_grace` to go."""
+        self.close()
+        self._loop.call_later(self._grace, self.abort)
+        return True
 
     async def _run(self, started: "asyncio.Future[None]") -> None:
         try:
@@ -144,8 +151,8 @@ class DatagramTransport(_FlowControl):
             return
         self._unsent.append((data, address))
         self._unsent_bytes += len(data) + _OVERHEAD
-        if self._writing is None:  # not `create_task`, which may run it to its end at once
-            self._writing = asyncio.Task(self._write(), loop=self._loop)
+        if self._writing is None:
+            self._writing = _SendingTask(self._write(), self._loop, self._close_instead)
         self._maybe_pause_protocol()
 
     def get_write_buffer_size(self) -> int:

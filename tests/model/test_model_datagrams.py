@@ -96,3 +96,24 @@ def test_sources_groups_and_joins_that_do_not_finish(personality, gbps):
         personality,
         gbps=gbps,
     )
+
+
+def test_a_transport_sends_all_though_asyncio_run_ends_at_once():
+    on_model(
+        """
+        from aiordma import streams, sync
+
+        async def send_and_leave(address):
+            transport, _ = await streams.create_datagram_endpoint(
+                asyncio.DatagramProtocol, send_depth=1, cancel_grace=50
+            )
+            model_nic.configure(control_delay_ms=10)
+            for data in b"one", b"two", b"three":
+                transport.sendto(data, address)
+            transport.close()
+
+        with sync.open_device() as device, device.create_datagram_qp() as ud:
+            asyncio.run(send_and_leave(ud.address))
+            assert [ud.recv().data for _ in range(3)] == [b"one", b"two", b"three"]
+        """
+    )
