@@ -13,8 +13,8 @@ from .rounds import ContenderError
 _CAPTURED = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
 
 
-def pingpong(sleeps: bool, device: str, gid_index: int, count: int) -> float:
-    command = f"ibv_rc_pingpong -d {device} -g {gid_index} -s {len(SMALL)} -n {max(count, 100)}"
+def pingpong(sleeps: bool, device: str, gid_index: int, count: int, kind: str = "rc") -> float:
+    command = f"ibv_{kind}_pingpong -d {device} -g {gid_index} -s {len(SMALL)} -n {max(count, 100)}"
     if sleeps:
         command += " -e"
     return _run(command, r"([\d.]+) usec/iter") / 1e6

@@ -47,6 +47,13 @@ def test_calls(tmp_path):
     assert {("call", "plain"), ("call", "counted")} <= set(measured(tmp_path, "calls.py"))
 
 
+@pytest.mark.rdma_core
+def test_datagram_peers(tmp_path):
+    words = "--peers", "2", "5", "--address-handles", "3", "--only", "soft-5,model-2"
+    figures = measured(tmp_path, "datagram_peers.py", *words)
+    assert (figures["handles", "soft-5"], figures["handles", "model-2"]) == (3, 2)
+
+
 @pytest.mark.soft
 def test_soft(tmp_path):
     assert set(measured(tmp_path, "soft.py")) == {("round-trip", "qp"), ("round-trip", "tcp")}

@@ -11,7 +11,11 @@ from helpers import PYTHON, ROOT, child, read_line, until
 import aiordma
 
 pytestmark = [pytest.mark.anyio, pytest.mark.verbs, pytest.mark.one_loop]
-RPING, PINGPONG = ROOT / "examples/rping.py", ROOT / "examples/rc_pingpong.py"
+RPING = ROOT / "examples/rping.py"
+PINGPONGS = [
+    pytest.param("rc", 409600, marks=pytest.mark.needs("connects_by_hand")),
+    pytest.param("ud", 102400, marks=pytest.mark.needs("datagrams")),
+]
 
 
 @pytest.fixture
@@ -43,20 +47,22 @@ async def test_rping_as_our_server(host):
         assert (await read_line(server)).startswith("server ping data: ping 0 from aiordma")
 
 
-@pytest.mark.needs("connects_by_hand")
-async def test_rc_pingpong_as_our_client(gid):
-    async with child(*PYTHON, PINGPONG, "server", "127.0.0.1", 0) as server:
+@pytest.mark.parametrize(("kind", "nbytes"), PINGPONGS)
+async def test_pingpong_as_our_client(gid, kind, nbytes):
+    ours, theirs = ROOT / f"examples/{kind}_pingpong.py", f"ibv_{kind}_pingpong"
+    async with child(*PYTHON, ours, "server", "127.0.0.1", 0) as server:
         port = (await read_line(server)).split()[-1]
         options = "-e", "-g", gid.index, "-n", 100, "-p", port
-        assert "100 iters in" in await output_of("ibv_rc_pingpong", *options, "127.0.0.1")
-        assert await read_line(server) == "received 409600 bytes in 100 rounds"
+        assert "100 iters in" in await output_of(theirs, *options, "127.0.0.1")
+        assert await read_line(server) == f"received {nbytes} bytes in 100 rounds"
 
 
-@pytest.mark.needs("connects_by_hand")
-async def test_rc_pingpong_as_our_server(gid):
+@pytest.mark.parametrize(("kind", "nbytes"), PINGPONGS)
+async def test_pingpong_as_our_server(gid, kind, nbytes):
+    ours, theirs = ROOT / f"examples/{kind}_pingpong.py", f"ibv_{kind}_pingpong"
     port = 18515
-    async with child("ibv_rc_pingpong", "-e", "-g", gid.index, "-n", 100, "-p", port) as server:
+    async with child(theirs, "-e", "-g", gid.index, "-n", 100, "-p", port) as server:
         await until(lambda: f":{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text())
-        output = await output_of(*PYTHON, PINGPONG, "client", "127.0.0.1", port)
-        assert output == "received 409600 bytes in 100 rounds\n"
+        output = await output_of(*PYTHON, ours, "client", "127.0.0.1", port)
+        assert output == f"received {nbytes} bytes in 100 rounds\n"
         assert await server.wait() == os.EX_OK
