@@ -20,6 +20,7 @@ nav:
       - messages.md
       - rpc.md
       - tensors.md
+      - rails.md
       - services.md
       - sync.md
       - streams.md

@@ -31,14 +31,14 @@ async def addresses_by_nic(runtime: Runtime, driver: Driver, nic: str | None) ->
 def nics_toward(peer: IPAddress, own: Addresses) -> list[str]:
     """The NIC that has that address; or those on its subnet; or the one that its route takes.
 
-    The route alone would give one NIC for all the peers on a subnet. If nothing is found, all NICs.
+    The route alone would give one NIC for all the peers on a subnet. Failing all, the first NIC.
     """
     subnet = _subnet_of(peer)
     return (
         [nic for nic in own if peer in own[nic]]
         or [nic for nic in own if any(ip in subnet for ip in own[nic])]
         or [nic for source in _sources_for(peer) for nic in own if source in own[nic]]
-        or list(own)
+        or sorted(own, key=lambda nic: not own[nic])[:1]
     )
 
 

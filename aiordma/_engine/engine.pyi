@@ -158,6 +158,23 @@ class Strided:
         self, nest: LoopNest, local_addr: int, lkey: int, remote_addr: int, rkey: int
     ) -> None: ...
 
+@final
+class Slicer:
+    def __init__(self, strided: Strided) -> None: ...
+    @property
+    def nbytes(self) -> int: ...
+    def post(
+        self,
+        link: Link,
+        is_write: bool,
+        memory: Memory,
+        lkeys: bytes,
+        rkeys: bytes,
+        start: int,
+        most: int,
+        on_done: Callable[[bool, RdmaError | None], object],
+    ) -> int: ...
+
 def pack_lease(lender: int, slot: int, serial: int) -> bytes: ...
 def check_lease(data: bytes) -> None: ...
 

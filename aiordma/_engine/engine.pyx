@@ -16,6 +16,7 @@ from .._drivers.hot_path cimport DriverCq, DriverQp, DriverSrq, htonl, ntohl
 
 import array
 import asyncio
+import bisect
 import collections
 import copy
 import functools
@@ -48,6 +49,7 @@ include "work.pxi"
 include "borrowed.pxi"
 include "plans.pxi"
 include "strided.pxi"
+include "slices.pxi"
 include "cq.pxi"
 include "send_queue.pxi"
 include "recv_queue.pxi"

@@ -8,8 +8,9 @@ from .connect import dial
 from .delivery import LongReader
 from .direct import DirectWrites
 from .handshake import MAGIC, Handshake, Refused, check_greeting, greeting
-from .lending import Lease, Lendable, Lends
-from .listen import PipeListener, bind
+from .leases import MAX_LEASES, Borrower, Lender
+from .lending import Lease, Lendable, Lends, parts_of
+from .listen import PipeListener, after_greeting, bind
 from .options import ConnectionOptions, MessageSettings
 from .pipe import MessagePipe
 from .receiver import new_store
@@ -18,7 +19,9 @@ from .wire import (
     MIN_WINDOW,
     PING,
     PONG,
+    RECALL,
     RESERVED_SLOTS,
+    RETURNED,
     SLOT_BYTES,
     Feature,
     RecvLimits,
@@ -29,17 +32,22 @@ from .wire import (
 __all__ = [
     "CLOSE",
     "MAGIC",
+    "MAX_LEASES",
     "MIN_WINDOW",
     "PING",
     "PONG",
+    "RECALL",
     "RESERVED_SLOTS",
+    "RETURNED",
     "SLOT_BYTES",
+    "Borrower",
     "ConnectionOptions",
     "DirectWrites",
     "Feature",
     "Handshake",
     "Lease",
     "Lendable",
+    "Lender",
     "Lends",
     "LongReader",
     "MessagePipe",
@@ -48,11 +56,13 @@ __all__ = [
     "RecvLimits",
     "Refused",
     "Violation",
+    "after_greeting",
     "bind",
     "check_greeting",
     "dial",
     "greeting",
     "late_error",
     "new_store",
+    "parts_of",
     "too_large",
 ]

@@ -89,13 +89,15 @@ class Iterating(Closable):
 
 
 def target_of(value: Any) -> Any:
+    if type(value) in (list, tuple) and any(isinstance(one, Proxy) for one in value[:64]):
+        return type(value)(map(target_of, value))  # devices, of which rails have up to 64
     return value._target if isinstance(value, Proxy) else value  # noqa: SLF001 (its own module)
 
 
 def proxy_for(value: Any) -> Any:
     """The blocking form of an object that belongs to the loop. Any other value is left alone."""
-    if type(value) is list and value and type(value[0]) in _proxy_types:
-        return list(map(proxy_for, value))
+    if type(value) in (list, tuple) and value and type(value[0]) in _proxy_types:
+        return type(value)(map(proxy_for, value))
     proxy_type = _proxy_types.get(type(value))
     return value if proxy_type is None else proxy_type(value)
 

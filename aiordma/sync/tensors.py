@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from .. import tensors as _tensors
-from ._proxy import Closable, blocking
+from ._proxy import Closable, Iterating, blocking
 
-__all__ = ["TensorSet", "register"]
+__all__ = ["Rails", "RailsListener", "TensorSet", "connect_rails", "listen_rails", "register"]
 
 
 class TensorSet(Closable, of=_tensors.TensorSet):
@@ -20,4 +20,14 @@ class TensorSet(Closable, of=_tensors.TensorSet):
         return name in self._target
 
 
+class Rails(Iterating, of=_tensors.Rails):
+    pass
+
+
+class RailsListener(Iterating, of=_tensors.RailsListener):
+    pass
+
+
+connect_rails = blocking(_tensors.connect_rails, Rails)
+listen_rails = blocking(_tensors.listen_rails, RailsListener)
 register = blocking(_tensors.register, TensorSet)

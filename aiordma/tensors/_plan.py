@@ -23,7 +23,7 @@ async def plan(
     nests: dict[int, LoopNest | None] = {}  # for each pair of forms
     planned: dict[int, int] = {}  # by local address, the last tensor there
     budget = TENSORS_PER_TURN
-    places = _places_in(theirs, mine)
+    places = places_in(theirs, mine)
     for here, there in enumerate(places):
         my_form, their_form = mine.forms[mine.form_of[here]], theirs.forms[theirs.form_of[there]]
         pair = mine.form_of[here] * len(theirs.forms) + theirs.form_of[there]
@@ -57,7 +57,7 @@ async def plan(
     return strided
 
 
-def _places_in(theirs: Layout, mine: Layout) -> Sequence[int]:
+def places_in(theirs: Layout, mine: Layout) -> Sequence[int]:
     """Where the peer has each of our names."""
     if mine.names == theirs.names:
         return range(len(mine.names))

@@ -14,6 +14,7 @@ from .._pipe import Lendable
 from ._description import Description, pack, parse
 from ._layout import Layout, quoted
 from ._plan import plan
+from ._rails import Rails, bond_of, move
 
 
 class Carrier(Protocol):
@@ -160,12 +161,12 @@ class TensorSet(NamedTensors, Lendable[RemoteTensorSet]):
         self._check_open()
         return RemoteTensorSet(Description(self._layout, self.access))
 
-    async def pull(self, connection: Carrier, theirs: RemoteTensorSet) -> None:
+    async def pull(self, connection: Carrier | Rails, theirs: RemoteTensorSet) -> None:
         """Fill each tensor from the peer's tensor of the same name, with RDMA reads.
 
-        `connection` is a QP, a message connection, or either end of an RPC connection. Cancelling
-        waits until the NIC has stopped, as `QP.read` does. After an error or a cancellation, any
-        part may have been moved.
+        `connection` is a QP, a message connection, either end of an RPC connection, or `Rails`.
+        Cancelling waits until the NIC has stopped, as `QP.read` does. After an error or a
+        cancellation, any part may have been moved.
 
         Raises:
             ValueError: The names, a dtype or a shape differ; the destination is read-only or
@@ -176,7 +177,7 @@ class TensorSet(NamedTensors, Lendable[RemoteTensorSet]):
         """
         await self._move(connection, theirs, is_pull=True)
 
-    async def push(self, connection: Carrier, theirs: RemoteTensorSet) -> None:
+    async def push(self, connection: Carrier | Rails, theirs: RemoteTensorSet) -> None:
         """Copy each tensor to the peer's tensor of the same name, with RDMA writes.
 
         The peer has the bytes before any message, call or reply that is sent afterwards. Errors and
@@ -227,8 +228,14 @@ class TensorSet(NamedTensors, Lendable[RemoteTensorSet]):
         if self.closed:
             raise ClosedError("the TensorSet is closed")
 
-    async def _move(self, connection: Carrier, theirs: RemoteTensorSet, *, is_pull: bool) -> None:
-        layout, _, lease = self._checked(theirs, is_pull=is_pull)
+    async def _move(
+        self, connection: Carrier | Rails, theirs: RemoteTensorSet, *, is_pull: bool
+    ) -> None:
+        layout, _, lease = description = self._checked(theirs, is_pull=is_pull)
+        if isinstance(connection, Rails):
+            bond = bond_of(connection)
+            await move(bond, self._regions, self._layout, description, is_pull=is_pull)
+            return
         if len(self._regions) > 1 or len(layout.devices) > 1:
             raise ValueError(
                 "a set that is registered on several devices moves only over rails. "

@@ -8,6 +8,7 @@ enum immediates { NO_IMMEDIATES, ON_WRITES, ON_WRITES_AND_SENDS };
 #define SETTINGS(X)                          \
     X(int, devices, 1)                       \
     X(double, gbps, 0)                       \
+    X(double, first_gbps, 0)                 \
     X(double, latency_us, 1)                 \
     X(double, register_us, 16)               \
     X(double, register_us_per_mib, 63)       \

@@ -27,11 +27,16 @@ static void occupy(struct lane *lane, bool is_packet, nanoseconds start, nanosec
     lane->bulk_free = MAX(lane->bulk_free, start) + duration;
 }
 
+static double gbps_of(const struct device *device)
+{
+    return !device->index && settings.first_gbps ? settings.first_gbps : settings.gbps;
+}
+
 /* Returns when the last byte has left. */
 static nanoseconds transmit(struct device *from, struct device *to, uint64_t nbytes, nanoseconds start)
 {
     bool is_packet = nbytes <= (uint64_t)settings.mtu;
-    nanoseconds duration = nbytes * 8 / settings.gbps + 0.999;
+    nanoseconds duration = nbytes * 8 / MIN(gbps_of(from), gbps_of(to)) + 0.999;
     start = MAX(start, is_packet ? MAX(from->out.packets_free, to->in.packets_free)
                                  : MAX(from->out.bulk_free, to->in.bulk_free));
     occupy(&from->out, is_packet, start, duration);
