@@ -5,7 +5,18 @@ from collections.abc import Iterator
 from .. import tensors as _tensors
 from ._proxy import Closable, Iterating, blocking
 
-__all__ = ["Rails", "RailsListener", "TensorSet", "connect_rails", "listen_rails", "register"]
+__all__ = [
+    "BroadcastReceiver",
+    "BroadcastSender",
+    "Rails",
+    "RailsListener",
+    "TensorSet",
+    "connect_broadcast",
+    "connect_rails",
+    "listen_broadcast",
+    "listen_rails",
+    "register",
+]
 
 
 class TensorSet(Closable, of=_tensors.TensorSet):
@@ -30,4 +41,16 @@ class RailsListener(Iterating, of=_tensors.RailsListener):
 
 connect_rails = blocking(_tensors.connect_rails, Rails)
 listen_rails = blocking(_tensors.listen_rails, RailsListener)
+
+
+class BroadcastSender(Closable, of=_tensors.BroadcastSender):
+    pass
+
+
+class BroadcastReceiver(Closable, of=_tensors.BroadcastReceiver):
+    pass
+
+
+connect_broadcast = blocking(_tensors.connect_broadcast, BroadcastReceiver)
+listen_broadcast = blocking(_tensors.listen_broadcast, BroadcastSender)
 register = blocking(_tensors.register, TensorSet)
