@@ -21,10 +21,12 @@ nav:
       - rpc.md
       - tensors.md
       - rails.md
+      - broadcast.md
       - services.md
       - sync.md
       - streams.md
       - dask.md
+      - ray.md
       - pyverbs.md
       - failures.md
       - cli.md

@@ -10,7 +10,7 @@ PYTHON_BLOCK = re.compile(r"```python\n(.*?)```\s+(?:```text\n(.*?)```)?", re.DO
 RUN_EACH = "import sys\nfor code in sys.argv[1:]: exec(code, {'__name__': '__main__'})"
 
 ON_ANY_DEVICE = ["README.md", "docs/tutorial.md"]
-WITH_A_TEST_OF_THEIR_OWN = ["docs/dask.md", "docs/pyverbs.md", "docs/testing.md"]
+WITH_A_TEST_OF_THEIR_OWN = ["docs/dask.md", "docs/pyverbs.md", "docs/ray.md", "docs/testing.md"]
 ON_THE_SOFT_DEVICE = [
     name
     for path in sorted(ROOT.glob("docs/*.md"))

@@ -4,12 +4,15 @@ import asyncio
 import os
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 from .._arguments import time_limit
+
+T = TypeVar("T")
 
 _deadline: ContextVar[float | None] = ContextVar("aiordma.sync deadline", default=None)
 
@@ -118,6 +121,15 @@ def block_on(
         return call.result
     finally:
         call.error = call.result = None  # or a traceback would make a cycle
+
+
+def submit(run: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
+    """Start `run()` on the loop thread. Cancelling the future cancels it, and does not wait."""
+
+    async def start() -> T:
+        return await run()
+
+    return asyncio.run_coroutine_threadsafe(start(), _loop_thread.loop())
 
 
 @contextmanager
