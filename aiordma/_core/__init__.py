@@ -7,6 +7,17 @@ from .datagram_qp import DatagramOptions, DatagramQP, DatagramStats, inside_of
 from .device import Device, domain_of, open_device, open_on
 from .diagnosis import explained
 from .domain import Domain
+from .gpu_copies import one_copy
+from .gpu_memory import (
+    GpuBuffer,
+    GpuMemory,
+    current_streams,
+    gpu_under,
+    layout_view,
+    may_join,
+    use_streams,
+)
+from .gpu_pins import MemoryPath, try_paths
 from .inventory import DeviceInfo, describe_nic, list_devices, port_addresses
 from .multicast import MulticastGroup
 from .options import QPOptions, QPSettings, TransportOptions
@@ -16,7 +27,7 @@ from .qp_control import QpControl, aclose_links
 from .qp_pool import QpPool
 from .qp_setup import create_qp
 from .region import Region
-from .region_set import RegionSet, id_of, register_spans
+from .region_set import RegionSet, id_of, posting_directly, register_spans
 from .srq import SRQ, SrqState
 from .topology import (
     Distance,
@@ -44,6 +55,9 @@ __all__ = [
     "DeviceInfo",
     "Distance",
     "Domain",
+    "GpuBuffer",
+    "GpuMemory",
+    "MemoryPath",
     "MulticastGroup",
     "Pin",
     "Pins",
@@ -62,22 +76,30 @@ __all__ = [
     "aclose_links",
     "control_of",
     "create_qp",
+    "current_streams",
     "describe_nic",
     "distance",
     "domain_of",
     "explained",
+    "gpu_under",
     "id_of",
     "inside_of",
+    "layout_view",
     "link_of",
     "list_devices",
+    "may_join",
     "nodes_of",
+    "one_copy",
     "open_device",
     "open_on",
     "place_of_gpu",
     "place_of_nic",
     "places_of_gpus",
     "port_addresses",
+    "posting_directly",
     "register_spans",
     "removal_error",
     "state_of",
+    "try_paths",
+    "use_streams",
 ]

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from .._arguments import byte_count, whole_number
 from .._drivers import Access, Driver, Pd, select_driver
-from .._engine import byte_view
+from .._engine import address_of, byte_view, is_on_gpu
 from .._errors import ClosedError, RdmaError
 from .._runtime import Handle, Lane, Resource, Runtime, current_runtime, factory
 from .adapter import Adapter, removal_error
@@ -14,6 +14,8 @@ from .cq import CQ, create_cq
 from .datagram_qp import DatagramOptions, DatagramQP, DatagramSettings, create_datagram_qp
 from .diagnosis import explained
 from .domain import Domain
+from .gpu_memory import check_in_place, layout_view
+from .gpu_pins import register_tensors
 from .inventory import nics_to_try
 from .options import QPOptions, QPSettings
 from .pins import Span, span_of, whole_pages
@@ -48,21 +50,28 @@ class Device(Resource):
         domain.adapter.add_user(domain, self._ownership)
 
     @factory
-    async def register(self, buffer: Any, *, access: Access = LOCAL_ONLY) -> Region:
-        """Register a C-contiguous buffer in place, which pins it.
+    async def register(
+        self, buffer: Any, *, access: Access = LOCAL_ONLY, staging: bool = True
+    ) -> Region:
+        """Register a C-contiguous buffer or tensor in place, which pins it.
 
+        For a CUDA tensor it first waits for the current stream, and `region.path` gives the result.
         Cancelling waits for the registration to finish, and undoes it.
 
         Raises:
             ValueError: It is empty, not contiguous, or read-only with write access asked for.
+            UnsupportedError: The NIC cannot reach the GPU's memory, and `staging` is false.
             RdmaError: It cannot be pinned, most often for the locked-memory limit.
             ClosedError: The device is closed.
         """
         await self._begin()
-        view = byte_view(buffer)
+        on_gpu = is_on_gpu(buffer)
+        view = layout_view(buffer) if on_gpu else byte_view(buffer)
         access = checked_access(access, readonly=view.readonly)
-        if not view:
+        if not view.nbytes:
             raise ValueError("an empty buffer cannot be registered")
+        if on_gpu:
+            return await self._register_on_gpu(view, access, staging)
         return await self._register(span_of(view), access, buffer)
 
     @factory
@@ -75,7 +84,7 @@ class Device(Resource):
         access: Access = LOCAL_ONLY,
         readonly: bool = False,
     ) -> Region:
-        """Pin memory that has no buffer, such as a GPU's or a tensor's.
+        """Pin memory that has no buffer, and is no tensor. aiordma makes no CUDA call for it.
 
         `owner` is whatever keeps that memory alive; it is held until the region closes. The CPU
         never touches the memory, so the region has no `view`. Say `readonly` if the memory is.
@@ -165,6 +174,23 @@ class Device(Resource):
             source=source,
             owner=span[2],
             pin=pin,
+        )
+
+    async def _register_on_gpu(self, view: memoryview, access: Access, staging: bool) -> Region:
+        check_in_place(view)
+        span = address_of(view), view.nbytes, [view]
+        on_gpu = await register_tensors(self._domain.pins, [span], access, staging)
+        return Region(
+            self,
+            self._domain,
+            addr=span[0],
+            nbytes=span[1],
+            keys=(on_gpu.pin.lkeys[0], on_gpu.pin.rkeys[0]),
+            access=access,
+            source=None,
+            owner=span[2],
+            pin=on_gpu.pin,
+            on_gpu=on_gpu,
         )
 
     async def _flush(self, after_error: bool) -> None:

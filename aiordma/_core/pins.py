@@ -17,8 +17,10 @@ from .._errors import RdmaError
 from .._runtime import Handle, Job, Lane, retrying
 from .adapter import Adapter
 from .diagnosis import explained
+from .gpu_copies import GpuCopier
 
 Span = tuple[int, int, Any]  # an address, a size, and what holds that memory in place
+RegisterSpan = Callable[[Pd, int, int, int], Mr]  # as `Pd.register`
 
 # A long message is pinned a piece at a time.
 SMALLEST_PIECE = 16 << 10
@@ -84,6 +86,8 @@ _offer_budget, _block_budget = _Budget(), _Budget()
 class _Registrations:
     """The driver's side of a `Pin`. Any thread may call either method, and both block."""
 
+    register_span: RegisterSpan | None = None
+
     def __init__(self, spans: list[Span], access: int, on_destroyed: Callable[[], object]) -> None:
         self.mrs: list[Mr] = []
         self.moved: dict[int, int] = {}
@@ -96,12 +100,13 @@ class _Registrations:
 
     def register(self, pd: Pd, may_bounce: bool) -> None:
         """It goes on from where an earlier call failed."""
+        register = self.register_span or type(pd).register
         with self._lock:
             for index in range(len(self.mrs), len(self._spans)):
                 addr, nbytes = self._spans[index][:2]
                 self.failed_bytes = nbytes
                 try:
-                    self.mrs.append(pd.register(addr, nbytes, self._access))
+                    self.mrs.append(register(pd, addr, nbytes, self._access))
                 except OSError as error:
                     is_buffer = type(self._spans[index][2]) in (bytes, memoryview)
                     if not (may_bounce and is_buffer and error.errno in _UNPINNABLE):
@@ -173,6 +178,10 @@ class Pin:
             addr=self.addr, length=self.nbytes, rkey=self._registrations.mrs[0].rkey
         )
 
+    def register_with(self, register_span: RegisterSpan | None) -> "Pin":
+        self._registrations.register_span = register_span
+        return self
+
     def register(self, may_bounce: bool = False) -> None:
         """Blocks; for any thread."""
         registrations, pins = self._registrations, self._pins
@@ -202,6 +211,7 @@ class Pins:
         self.context = adapter.context
         self.lane = adapter.lane
         self.pd = pd
+        self.copier = GpuCopier(self.workers)
         self.live: dict[object, Handle[_Registrations]] = {}
         self.exposed: set[object] = set()
         # Where users' regions are registered; None to choose by their size.
@@ -234,8 +244,11 @@ class Pins:
     async def for_region(self, span: Span, access: int) -> Pin:
         return await self._register(self._new([span], access), self.users_lane, False)
 
-    async def for_regions(self, spans: list[Span], access: int) -> Pin:
-        return await self._register(self._new(spans, access), self.users_lane, False)
+    async def for_regions(
+        self, spans: list[Span], access: int, register_span: RegisterSpan | None = None
+    ) -> Pin:
+        pin = self._new(spans, access).register_with(register_span)
+        return await self._register(pin, self.users_lane, False)
 
     def for_pool(self, pool: memoryview) -> Pin:
         """A QP's own buffers. The caller registers it, with the QP's other blocking calls."""

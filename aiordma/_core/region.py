@@ -7,6 +7,7 @@ from .._engine import Memory
 from .._errors import ConnectionLostError, RdmaError
 from .._runtime import Resource, ownership_of
 from .domain import Domain
+from .gpu_pins import GpuPin, MemoryPath
 from .pins import Pin
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class Region(Memory, Resource):
         access: Who may touch it.
         lkey: Its local key.
         rkey: Its remote key.
+        path: How the NIC reaches a CUDA tensor: `dmabuf`, `peermem` or `staged`. Else `host`.
     """
 
     def __init__(
@@ -42,9 +44,11 @@ class Region(Memory, Resource):
         owner: object,
         pin: Pin | None,
         guard: int = 0,
+        on_gpu: GpuPin | None = None,
     ) -> None:
         """With no `pin`, the registration is another library's, and its access is unknown."""
         needs_remote_write = pin is not None and domain.capabilities.reads_need_remote_write
+        self.path: MemoryPath = "host" if on_gpu is None else on_gpu.path
         Memory.__init__(
             self,
             domain.runtime.reactor,
@@ -54,7 +58,7 @@ class Region(Memory, Resource):
             lkey=keys[0],
             rkey=keys[1],
             writable=Access.LOCAL_WRITE in access,
-            peer_can_read=Access.REMOTE_READ in access,
+            peer_can_read=Access.REMOTE_READ in access and self.path != "staged",
             can_be_read_into=Access.REMOTE_WRITE in access or not needs_remote_write,
             source=source,
             owner=owner,
@@ -65,7 +69,21 @@ class Region(Memory, Resource):
         self.access = access
         self._domain = domain
         self._pin = pin
+        self._gpu = None if on_gpu is None else on_gpu.memory
         self._ownership.depend_on(ownership_of(device), last=True)
+
+    async def synchronize(self) -> None:
+        """For CUDA memory whose own `remote` a peer has. Transfers and leases need no such call.
+
+        It waits for the kernels queued on the current stream, after which the peer may use the
+        memory; and it makes the peer's finished writes visible to later kernels. Cancelling ends
+        the wait. Raises `ClosedError` if the region is closed.
+        """
+        self._check_open()
+        if (gpu := self._gpu) is not None:
+            gpu.flush()
+            await gpu.order().wait(self._runtime.workers)
+        await self._runtime.checkpoint()
 
     def _abort_users(self) -> None:
         """Take no new work, and abort the connections and QPs that still use the memory."""
@@ -94,7 +112,9 @@ class Region(Memory, Resource):
 
     def _destroy(self) -> None:
         self._fail()
-        self._owner = self._pin = None
+        if self._gpu is not None:  # or a peer's last writes could surface in reused memory
+            self._gpu.flush()
+        self._owner = self._pin = self._gpu = None
 
 
 def checked_access(access: int, *, readonly: bool) -> Access:

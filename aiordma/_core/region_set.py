@@ -1,10 +1,15 @@
 """Many spans of memory that are registered, used and closed as one region."""
 
 import secrets
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from weakref import WeakKeyDictionary
 
 from .._drivers import Access
+from .._engine import gpu_memory_of
+from .._errors import UnsupportedError
 from .device import Device, domain_of
+from .gpu_pins import register_tensors, views_on_gpus
 from .pins import Span
 from .region import Region, checked_access
 
@@ -35,13 +40,18 @@ def id_of(device: Device) -> int:
 
 
 async def register_spans(
-    device: Device, spans: list[Span], access: Access, *, readonly: bool
+    device: Device, spans: list[Span], access: Access, *, readonly: bool, staging: bool
 ) -> RegionSet:
     """It takes the list over. Errors and cancellation are as for `Device.register`."""
     domain = domain_of(device)
     access = checked_access(access, readonly=readonly)
     domain.check_usable()
-    pin = await domain.pins.for_regions(spans, access) if spans else None
+    on_gpu = pin = None
+    if views_on_gpus(spans):
+        on_gpu = await register_tensors(domain.pins, spans, access, staging)
+        pin = on_gpu.pin
+    elif spans:
+        pin = await domain.pins.for_regions(spans, access)
     regions = RegionSet(
         device,
         domain,
@@ -52,6 +62,29 @@ async def register_spans(
         source=None,
         owner=spans,
         pin=pin,
+        on_gpu=on_gpu,
     )
     regions.lkeys, regions.rkeys = ([], []) if pin is None else (pin.lkeys, pin.rkeys)
     return regions
+
+
+@asynccontextmanager
+async def posting_directly(regions: Sequence[RegionSet], *, is_pull: bool) -> AsyncIterator[None]:
+    """Order a block that posts slices of a set's CUDA memory, as rails do. Those cannot stage."""
+    on_gpu = [(one, gpu) for one in regions if (gpu := gpu_memory_of(one)) is not None]
+    for region, gpu in on_gpu:
+        why = gpu.why_staged
+        needs_access = is_pull and region.device.capabilities.reads_need_remote_write
+        if needs_access and Access.REMOTE_WRITE not in region.access:
+            why = why or "on iWARP a pull needs access=Access.REMOTE_WRITE"
+        if why is not None:
+            raise UnsupportedError(
+                f"rails cannot reach this GPU memory, as {why}. One connection can stage it."
+            )
+    if on_gpu:  # each device has the same tensors
+        await on_gpu[0][1].order().wait(domain_of(on_gpu[0][0].device).runtime.workers)
+    try:
+        yield
+    finally:
+        if on_gpu and is_pull:
+            on_gpu[0][1].flush()

@@ -5,6 +5,7 @@ import logging
 import os
 
 from .._errors import RdmaError
+from .cuda import Fence, Gpu, HostBuffer, gpu_count, has_open_gpus, has_peermem, open_gpu
 from .hot_path import DriverCq, DriverQp, DriverSrq, view_of
 from .interface import (
     MAX_ACCEPT_DATA,
@@ -69,8 +70,11 @@ __all__ = [
     "DriverQp",
     "DriverSrq",
     "Endpoint",
+    "Fence",
     "Gid",
     "GidType",
+    "Gpu",
+    "HostBuffer",
     "IPAddress",
     "Membership",
     "Mr",
@@ -79,10 +83,14 @@ __all__ = [
     "PortInfo",
     "Route",
     "best_first",
+    "gpu_count",
+    "has_open_gpus",
+    "has_peermem",
     "host_has_rdma",
     "is_soft",
     "locked_memory_limit",
     "may_exceed_locked_memory_limit",
+    "open_gpu",
     "select_driver",
     "soft_driver",
     "verbs_driver",

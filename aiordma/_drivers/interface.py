@@ -289,6 +289,9 @@ class Membership(Protocol):
 class Pd(Protocol):
     def register(self, addr: int, nbytes: int, access: int) -> Mr: ...
 
+    def register_dmabuf(self, fd: int, offset: int, addr: int, nbytes: int, access: int) -> Mr:
+        """Register a dma-buf from `offset` on, to be addressed as `addr`. The fd may then close."""
+
     def create_qp(
         self,
         send_cq: Any,

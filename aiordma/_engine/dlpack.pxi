@@ -30,6 +30,7 @@ cdef enum:
     MAX_DIMENSIONS = 64  # a memoryview's limit
 
 cdef tuple HOST_DEVICES = (1, 3, 11)  # plain memory, and memory pinned by CUDA or by ROCm
+cdef tuple CUDA_DEVICES = (2, 13)  # a GPU's own memory, and managed memory
 cdef dict DEVICE_NAMES = {2: "CUDA", 8: "Metal", 10: "ROCm", 13: "CUDA managed", 14: "oneAPI"}
 
 # By code, bits and lanes: the names that NumPy, ml_dtypes and torch share.
@@ -54,13 +55,14 @@ ITEM_SIZES = {name: bits * lanes // 8 for (_, bits, lanes), name in DTYPE_NAMES.
 
 
 @cython.final
-cdef class HostTensor:
-    """A tensor in host memory, with the buffer protocol.
+cdef class ExportedTensor:
+    """A tensor, with the buffer protocol.
 
     It holds the capsule without consuming it, so the producer's own destructor frees the tensor.
     """
 
     cdef object capsule
+    cdef object on_gpu  # the library's tensor, if its memory is CUDA's and must not be read
     cdef readonly str dtype
     cdef bytes format
     cdef char* data
@@ -69,10 +71,10 @@ cdef class HostTensor:
     cdef int ndim
     cdef bint readonly
 
-    def __init__(self, capsule, bint is_legacy_writable, bint is_copy):
+    def __init__(self, capsule, bint is_legacy_writable, bint is_copy, on_gpu):
         """A capsule from before DLPack 1.0 cannot say whether its memory may be written."""
         cdef DLManagedTensorVersioned* versioned
-        self.capsule = capsule
+        self.capsule, self.on_gpu = capsule, on_gpu
         if PyCapsule_IsValid(capsule, "dltensor_versioned"):
             versioned = <DLManagedTensorVersioned*>PyCapsule_GetPointer(
                 capsule, "dltensor_versioned"
@@ -92,7 +94,8 @@ cdef class HostTensor:
 
     cdef describe(self, DLTensor* tensor):
         cdef int i
-        check_on_host(tensor.device_type)
+        if self.on_gpu is None:
+            check_on_host(tensor.device_type)
         self.dtype = DTYPE_NAMES.get((tensor.code, tensor.bits, tensor.lanes))
         if self.dtype is None:
             raise TypeError(
@@ -138,33 +141,72 @@ cdef str NO_MEMORY = (
 cdef check_on_host(device_type):
     if device_type not in HOST_DEVICES:
         kind = DEVICE_NAMES.get(device_type, f"DLPack device type {int(device_type)}")
+        takes = "this call takes only" if device_type in CUDA_DEVICES else "aiordma takes CUDA and"
         raise UnsupportedError(
-            f"the tensor is in {kind} memory, and aiordma takes tensors only in host memory. "
+            f"the tensor is in {kind} memory, and {takes} host memory. "
             "Copy it to the host first, as with tensor.cpu()."
         )
 
 
-cdef HostTensor host_tensor(tensor):
+cdef inline bint is_torch_tensor(tensor) except -1:
     torch = sys.modules.get("torch")
-    cdef bint is_torch = torch is not None and isinstance(tensor, torch.Tensor)
-    cdef bint is_copy = False
+    return torch is not None and isinstance(tensor, torch.Tensor)
+
+
+cdef device_type_of(tensor, bint is_torch):
+    if is_torch and tensor.is_cpu:
+        return 1
     if is_torch and tensor.is_meta:
         raise ValueError(NO_MEMORY)
-    if not (is_torch and tensor.is_cpu):  # first, as exporting may wait for the GPU
-        check_on_host(tensor.__dlpack_device__()[0])
+    return tensor.__dlpack_device__()[0]
+
+
+cdef bint is_cuda_tensor(tensor) except -1:
+    return device_type_of(tensor, is_torch_tensor(tensor)) in CUDA_DEVICES
+
+
+cdef memoryview host_view(tensor, bint may_be_cuda):
+    """None for a CUDA tensor, if it may be one."""
+    cdef bint is_torch = is_torch_tensor(tensor)
+    device_type = device_type_of(tensor, is_torch)  # first, as exporting may wait for the GPU
+    if device_type != 1:
+        if may_be_cuda and device_type in CUDA_DEVICES:
+            return None
+        check_on_host(device_type)
+    return memoryview(export_tensor(tensor, is_torch, None))
+
+
+def gpu_view(tensor, stream not None):
+    """A view of a CUDA tensor that must not be read. `stream` waits for its library's stream."""
+    return memoryview(export_tensor(tensor, is_torch_tensor(tensor), stream))
+
+
+def producer_of(memoryview view not None):
+    """The tensor under a `gpu_view`; None for any other view."""
+    return (<ExportedTensor>view.obj).on_gpu if type(view.obj) is ExportedTensor else None
+
+
+cdef ExportedTensor export_tensor(tensor, bint is_torch, stream):
+    cdef bint is_copy = False
     try:
         if is_torch:
             # torch conjugates and negates lazily, so such a tensor's memory is not its values.
             is_copy = tensor.is_conj() or tensor.is_neg()
-            tensor = tensor.detach() if tensor.requires_grad else tensor
+            # A GPU's is exported again later, by when a parameter may have been given other data.
+            tensor = tensor.detach() if tensor.requires_grad or stream is not None else tensor
             tensor = tensor.resolve_conj().resolve_neg() if is_copy else tensor
         try:
-            capsule = tensor.__dlpack__(max_version=(1, 1))
+            if stream is None:
+                capsule = tensor.__dlpack__(max_version=(1, 1))
+            else:
+                capsule = tensor.__dlpack__(max_version=(1, 1), stream=stream)
         except TypeError:
-            capsule = tensor.__dlpack__()
+            capsule = tensor.__dlpack__() if stream is None else tensor.__dlpack__(stream=stream)
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"this {type(tensor).__name__} cannot be used in place: {error}") from None
-    cdef HostTensor exported = HostTensor(capsule, is_torch, is_copy)
+    cdef ExportedTensor exported = ExportedTensor(
+        capsule, is_torch, is_copy, None if stream is None else tensor
+    )
     if is_torch and exported.nbytes and not tensor.untyped_storage().nbytes():
         raise ValueError(NO_MEMORY)  # a view of freed storage has an offset, so is not NULL
     return exported

@@ -14,6 +14,15 @@ cdef object LARGEST_64 = 0xFFFF_FFFF_FFFF_FFFF
 
 cpdef memoryview plain_view(buffer):
     """A view of any buffer of plain data, or DLPack tensor, in its own shape and memory."""
+    return view_in_host(buffer, False)
+
+
+def view_unless_cuda(buffer):
+    """As `plain_view`, but None for a CUDA tensor."""
+    return view_in_host(buffer, True)
+
+
+cdef inline memoryview view_in_host(buffer, bint may_be_cuda):
     try:
         view = memoryview(buffer)
     except (TypeError, BufferError) as error:  # JAX has a buffer for only some of its dtypes
@@ -34,7 +43,7 @@ cpdef memoryview plain_view(buffer):
             raise TypeError(HOLDS_POINTERS) from None
         return memoryview(numpy.asarray(buffer).view(f"V{buffer.itemsize}"))
     if view is None:
-        return memoryview(host_tensor(buffer))
+        return host_view(buffer, may_be_cuda)
     if "O" in view.format and "O" in FIELD_NAME.sub("", view.format):
         raise TypeError(HOLDS_POINTERS)
     return view
@@ -65,8 +74,8 @@ cpdef memoryview flattened(memoryview view, bint copy_if_scattered):
 
 def dtype_of(buffer, memoryview view not None):
     """The name of the elements' type, given the buffer and its `plain_view`."""
-    if type(view.obj) is HostTensor:
-        return (<HostTensor>view.obj).dtype
+    if type(view.obj) is ExportedTensor:
+        return (<ExportedTensor>view.obj).dtype
     dtype = getattr(buffer, "dtype", None)
     if hasattr(dtype, "isnative"):
         return numpy_dtype_name(dtype)
@@ -243,6 +252,8 @@ cdef class RegionSlice:
     def remote(self):
         """The `RemoteRegion` to give to a peer."""
         self.memory().check_open()
+        if self.memory()._gpu is not None:
+            self.memory()._gpu.check_reachable()
         return new_remote(self.addr, self.length, self.memory().rkey)
 
     def __getitem__(self, index):
@@ -272,6 +283,7 @@ cdef class Memory(RegionSlice):
     cdef readonly Py_ssize_t _uses
     cdef readonly WaitQueue _unused
     cdef public object _owner  # what holds the memory in place
+    cdef public object _gpu    # the core's `GpuMemory`, if it has CUDA tensors
     cdef object domain
     cdef object source  # the buffer; None for memory that the CPU may be unable to read
     cdef set loans
@@ -306,7 +318,7 @@ cdef class Memory(RegionSlice):
 
     cdef whole_view(self):
         if self.source is None:
-            raise TypeError("a region registered by address has no view")
+            raise TypeError("a region that is on a GPU, or was registered by address, has no view")
         if self.guard != NULL:
             self.check_open()  # its owner may have freed the memory
         return byte_view(self.source)

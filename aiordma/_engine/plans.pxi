@@ -43,7 +43,10 @@ cdef inline Piece* add_slice(Work work, RegionSlice part) except NULL:
         raise ValueError("the region is read-only, so nothing can be received or read into it")
     cdef Piece* piece = work.add_piece(part.addr, part.length)
     piece.lkey = memory.lkey
-    piece.opaque = memory.source is None
+    if memory.source is None:
+        piece.opaque = True
+        if memory._gpu is not None:
+            mark_for_gpu(work)
     work.is_zero_copy = work.exposes_memory = True
     work.hold_region(memory)
     if needs_own_pin(work, memory) and part.length:
@@ -58,7 +61,10 @@ cdef Piece* add_buffer(Work work, buffer, bint may_stage) except NULL:
     if is_frozen and not incoming:
         piece = work.add_piece(<size_t>PyBytes_AS_STRING(buffer), PyBytes_GET_SIZE(buffer))
     else:
-        buffer = plain_view(buffer)
+        view = view_in_host(buffer, True)
+        if view is None:
+            return add_gpu_tensor(work, buffer)
+        buffer = view
         if not incoming and work.nbytes + buffer.nbytes > work.most_bytes:
             return work.add_piece(0, buffer.nbytes)  # the caller refuses it, so spare the copy
         buffer = flattened(buffer, not incoming)
@@ -152,8 +158,8 @@ cdef Work plan_send(QueuePair qp, data, imm, bint may_stage=True):
         return work
     if any([work.pieces[i].opaque for i in range(work.count)]):
         raise ValueError(
-            f"a send with memory registered by address has at most {qp.sends.sges} parts, "
-            f"not {work.count}. Use write(), which takes any number"
+            f"a send with memory on a GPU, or registered by address, has at most {qp.sends.sges} "
+            f"parts, not {work.count}. Use write(), which takes any number"
         )
     # A message is one request, so parts beyond the NIC's gather limit are gathered here.
     return plan_send(qp, b"".join([

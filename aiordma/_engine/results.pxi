@@ -39,6 +39,7 @@ cdef class Pending:
     """
 
     cdef Work work
+    cdef GpuWork on_gpu
 
     def __init__(self):
         raise TypeError("post_send and post_recv make these")
@@ -54,6 +55,8 @@ cdef class Pending:
         cdef Work work = <Work?>self.work
         work.reactor.check()
         await work.watchers.until(self.done)
+        if self.on_gpu is not None:
+            await self.on_gpu.finish_posted(0 if work.has_failed or work.is_write else work.nbytes)
         work.end()
         cdef Completion completion = Completion.__new__(Completion)
         completion.nbytes = work.nbytes
@@ -66,4 +69,7 @@ cdef Pending handle_for(Work work):
     cdef Pending pending = Pending.__new__(Pending)
     work.watchers = WaitQueue(work.reactor)
     pending.work = work
+    if work.has_gpu:
+        pending.on_gpu = GpuWork(work)
+        pending.on_gpu.prepare_now()
     return pending

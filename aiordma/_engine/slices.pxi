@@ -54,6 +54,7 @@ cdef class Slicer:
         for i in range(work.count):
             work.pieces[i].lkey = key_at(lkeys, work.pieces[i].lkey)
             work.pieces[i].rkey = key_at(rkeys, work.pieces[i].rkey)
+            work.pieces[i].opaque = work.has_gpu
         cdef SliceWatcher watcher = SliceWatcher(work, on_done)
         if needs_own_pin(work, memory):
             pin_pieces(work, 0, memory)

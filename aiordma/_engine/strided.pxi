@@ -116,6 +116,7 @@ cdef class Strided:
 
     cdef Memory memory
     cdef LeaseId lease
+    cdef Ordered ordered  # for CUDA memory, the kernels that were queued when the call began
     cdef list nests
     cdef Placement* placements
     cdef Py_ssize_t room
@@ -126,6 +127,8 @@ cdef class Strided:
         assert self.placements == NULL
         self.lease = unpack_lease(lease)
         self.memory, self.nests, self.room = memory, [], room
+        if memory._gpu is not None:
+            self.ordered = order_now(memory)
         self.placements = <Placement*>allocate(room + 1, sizeof(Placement))
 
     def __dealloc__(self):
@@ -147,6 +150,8 @@ cdef class Strided:
         cdef Py_ssize_t runs = RUNS_PER_BATCH, first
         add_slice(work, self.memory[:0])  # for its checks, and to hold the memory
         work.count = 0
+        if self.ordered is not None:
+            work.hold_buffer(self.ordered)
         if self.lease.serial:
             use_lease(work, self.lease)
         while runs and work.nbytes < BYTES_PER_BATCH and not self.is_done():

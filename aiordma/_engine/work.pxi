@@ -34,6 +34,7 @@ cdef class Work(Waiter):
     cdef bint is_zero_copy        # the NIC touches the caller's memory
     cdef bint exposes_memory      # and the caller could change that memory
     cdef bint is_preparing        # it has its place in line, but may not be posted yet
+    cdef bint has_gpu             # it has CUDA memory, and a `GpuWork` must run it
     cdef bint is_unpinning, was_cut_short, has_lost_lease
     cdef Memory region            # what must outlive the NIC's access: most often one region,
     cdef object held              # or one buffer
@@ -173,6 +174,9 @@ cdef class Work(Waiter):
             self.take_pin(self.qp.domain.pins.for_work_now(*self.pin_arguments()))
 
     async def _pin_then_run(self):
+        if self.has_gpu:
+            await run_on_gpu(self)
+            return
         await self._pin()
         await self
 

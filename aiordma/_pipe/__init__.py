@@ -9,7 +9,7 @@ from .delivery import LongReader
 from .direct import DirectWrites
 from .handshake import MAGIC, Handshake, Refused, check_greeting, greeting
 from .leases import MAX_LEASES, Borrower, Lender
-from .lending import Lease, Lendable, Lends, parts_of
+from .lending import Lease, Lendable, Lends, parts_of, wait_for_kernels
 from .listen import PipeListener, after_greeting, bind
 from .options import ConnectionOptions, MessageSettings
 from .pipe import MessagePipe
@@ -65,4 +65,5 @@ __all__ = [
     "new_store",
     "parts_of",
     "too_large",
+    "wait_for_kernels",
 ]

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from .._arguments import time_limit
 from .._core import RegionSet
-from .._engine import Borrowed, Link, Loan, RegionSlice, RemoteRegion, pack_lease
+from .._drivers import has_open_gpus
+from .._engine import Borrowed, Link, Loan, RegionSlice, RemoteRegion, gpu_memory_of, pack_lease
 from .._errors import ClosedError, RdmaError, UnsupportedError
 from .._loops import Cancellable
 from .._runtime import Opening, Resource, Runtime
@@ -177,7 +178,10 @@ class Lease(Resource, Generic[R]):
 
     def _release_loans(self) -> None:
         while self._loans:
-            self._loans.popitem()[1].release()
+            part, loan = self._loans.popitem()
+            if (gpu := gpu_memory_of(part)) is not None:
+                gpu.flush()
+            loan.release()
 
     def _on_region_closed(self, part: RegionSlice) -> None:
         if isinstance(part, RegionSet) and part.is_removed:  # with its QPs; other rails go on
@@ -234,7 +238,7 @@ class Lends:
 
         Raises:
             TypeError, ValueError: It is not registered memory of this connection's device.
-            UnsupportedError: The peer's aiordma is too old for leases.
+            UnsupportedError: The peer's aiordma is too old for leases, or the memory is staged.
             RdmaError: 65,536 leases are open on this connection already.
             PeerClosedError, ConnectionLostError, ClosedError: The connection or region has ended.
         """
@@ -246,6 +250,7 @@ class Lends:
     async def _lend(self, memory: Any, grace: float | None) -> Lease[Any]:
         runtime = self._pipe.runtime
         runtime.reactor.check()
+        await wait_for_kernels(runtime, memory)
         await runtime.checkpoint()
         await self._wait_for_connection()
         lending = self._pipe.lending
@@ -264,6 +269,14 @@ class Lends:
         if lending.lender.is_full:
             raise RdmaError(f"{MAX_LEASES} leases are open on this connection. End some first.")
         return Lease(runtime, lending, lending.lender, parts, make_remote, grace)
+
+
+async def wait_for_kernels(runtime: Runtime, memory: object) -> None:
+    """Before CUDA memory is lent, wait for what is queued on the current stream."""
+    if has_open_gpus():
+        gpus = [gpu for part in parts_of(memory)[0] if (gpu := gpu_memory_of(part)) is not None]
+        if gpus:  # each device has the same tensors
+            await gpus[0].order().wait(runtime.workers)
 
 
 def parts_of(memory: object) -> tuple[Sequence[RegionSlice], Callable[[bytes], Any]]:

@@ -5,12 +5,22 @@ from typing import Any
 
 from .._core import Device
 from .._drivers import Endpoint
-from .._engine import Link, Lock, RegionSlice, RemoteRegion, WaitQueue, byte_view
+from .._engine import (
+    Link,
+    Lock,
+    RegionSlice,
+    RemoteRegion,
+    WaitQueue,
+    any_on_gpu,
+    byte_view,
+    is_on_gpu,
+)
 from .._errors import ClosedError, PeerClosedError, RdmaError
 from .._runtime import Hooks, Ownership, current_runtime
 from .delivery import Consumer, Delivery
 from .direct import DirectWrites
 from .ending import Ending
+from .gpu import GpuSink, copied_to_host
 from .keepalive import KeepaliveTimer
 from .lending import Lending
 from .options import MessageSettings
@@ -113,7 +123,13 @@ class MessagePipe:
             raise ClosedError("the connection is closed")
         if self._arrivals.pace() is None and self.try_send(data):
             return None
-        return self._sender.send(data)
+        parts = data if isinstance(data, (list, tuple)) else (data,)
+        return self._send_from_gpu(parts) if any_on_gpu(parts) else self._sender.send(data)
+
+    async def _send_from_gpu(self, parts: Any) -> None:
+        await self._sender.send(
+            await copied_to_host(self._link, parts, self.max_size, may_offer=True)
+        )
 
     async def send(self, data: Any) -> None:
         if (wait := self.sending(data)) is not None:
@@ -132,6 +148,10 @@ class MessagePipe:
     def is_worth_copying(self, part: bytes | memoryview | RegionSlice) -> bool:
         """Whether a flat part of a message is within `copy_limit`, and can be copied."""
         return self._sender.is_worth_copying(part)
+
+    def copied_to_host(self, parts: Any) -> Awaitable[list[Any]]:
+        """A message's parts, with a copy in place of each that is on a GPU."""
+        return copied_to_host(self._link, parts, self.max_size, may_offer=False)
 
     def has_spare_credits(self) -> bool:
         """Whether more than half of the peer's window is free."""
@@ -191,6 +211,8 @@ class MessagePipe:
             self._receiving.release()
 
     async def recv_into(self, buffer: Any) -> int:
+        if type(buffer) is not bytearray and is_on_gpu(buffer):
+            return await self._recv_into_gpu(buffer)
         protocol, region = self._protocol, None
         if isinstance(buffer, RegionSlice):
             if self._link.can_use(buffer):
@@ -226,6 +248,23 @@ class MessagePipe:
                         return size
             finally:
                 self._receiving.release()
+
+    async def _recv_into_gpu(self, buffer: Any) -> int:
+        sink = GpuSink(self._link, self._protocol, self._receiver, buffer)
+        if (wait := self._lock_receiving()) is not None:
+            await wait
+        try:
+            await sink.wait_for_kernels()
+            wait = self._first_wait()
+            while True:
+                if wait is not None:
+                    await wait
+                message = self._ready()
+                if message is not None and (size := await sink.take(message)) is not None:
+                    return size
+                wait = self._arrivals.wait() if message is None else None
+        finally:
+            self._receiving.release()
 
     async def next_size(self) -> int:
         if (wait := self._lock_receiving()) is not None:

@@ -67,7 +67,7 @@ class _NoPd:
             "an adopted CQ's device has no protection domain. Use the device of an adopted QP or MR"
         )
 
-    create_qp = create_datagram_qp = create_ah = create_srq = register
+    create_qp = create_datagram_qp = create_ah = create_srq = register_dmabuf = register
 
     def destroy(self) -> None:
         """There is nothing to free."""

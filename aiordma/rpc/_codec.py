@@ -10,7 +10,8 @@ import msgspec
 import msgspec.inspect
 from msgspec.msgpack import Decoder, Encoder, Ext
 
-from .._engine import RegionSlice, RemoteRegion, byte_view, plain_view
+from .._core import GpuBuffer
+from .._engine import RegionSlice, RemoteRegion, byte_view, is_on_gpu, plain_view
 from .._errors import UnsupportedError
 from .._pipe import Feature, too_large
 from ..tensors import RemoteTensorSet, TensorSet
@@ -62,7 +63,7 @@ class Packer:
     def frame(self, kind: int, call_id: int, prefix: bytes, value: object) -> Frame:
         """Raises `TypeError` or `ValueError` for a value that cannot be sent.
 
-        Raises `UnsupportedError` for one that is in a GPU's memory, or too new for the peer.
+        Raises `UnsupportedError` for one that is too new for the peer, or on a GPU without CUDA.
         """
         try:
             try:
@@ -157,10 +158,21 @@ class Packer:
 
     def _encode_tensor(self, tensor: Any) -> Ext:
         self._need_tensors(tensor)
+        if is_on_gpu(tensor):
+            return self._encode_on_gpu(tensor)
         view = plain_view(tensor)
         self._count(view.nbytes)
         library, dtype, data = _tensors.take_apart(tensor, view)
         return Ext(TENSOR, msgspec.msgpack.encode((library, dtype, view.shape, self._place(data))))
+
+    def _encode_on_gpu(self, tensor: Any) -> Ext:
+        """It is attached whatever its size, as only the sender can wait for its bytes."""
+        buffer = GpuBuffer(tensor, is_filled=False, most=self._max_size)
+        self._count(len(buffer))
+        if (where := self._attach(buffer) if buffer else b"") is None:
+            raise ValueError(f"a value has at most {MAX_ATTACHMENTS} tensors that are on a GPU")
+        library, dtype = _tensors.kind_of(tensor, buffer.view)
+        return Ext(TENSOR, msgspec.msgpack.encode((library, dtype, buffer.view.shape, where)))
 
     def _need_tensors(self, value: object) -> None:
         if Feature.TENSORS not in self._features:

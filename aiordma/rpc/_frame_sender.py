@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from .._core import Pin
-from .._engine import RegionSlice, RemoteRegion, Transfer, WaitQueue, cancel_transfers
+from .._engine import RegionSlice, RemoteRegion, Transfer, WaitQueue, any_on_gpu, cancel_transfers
 from .._pipe import Feature, MessagePipe, Violation, too_large
 from ._frames import (
     ABANDON,
@@ -106,6 +106,8 @@ class FrameSender:
         pipe, size = self._pipe, size_of(frame)
         if size > pipe.max_size:
             raise too_large(size, pipe.max_size)
+        if isinstance(frame, list) and any_on_gpu(frame):
+            frame[:] = await pipe.copied_to_host(frame)
         if not self._has_pieces or self._goes_whole(frame, size):
             await self._send_message(frame, on_sent)
             return

@@ -39,11 +39,17 @@ def has_tensor_dtype(array: Any) -> bool:
     return bool(array.dtype.isbuiltin == 2 and array.dtype.name in ITEM_SIZES)
 
 
-def take_apart(tensor: Any, view: memoryview) -> tuple[str, str, memoryview]:
-    """Its library, its dtype, and its bytes in C order. `view` is its `plain_view`."""
+def kind_of(tensor: Any, view: memoryview) -> tuple[str, str]:
+    """The library whose tensor it will arrive as, and its dtype."""
     library, dtype = library_of(tensor) or "numpy", dtype_of(tensor, view)
     if dtype not in ITEM_SIZES:
         raise TypeError(f"a tensor of {dtype} cannot be sent; send a view of it as uint8")
+    return library, dtype
+
+
+def take_apart(tensor: Any, view: memoryview) -> tuple[str, str, memoryview]:
+    """Its library, its dtype, and its bytes in C order. `view` is its `plain_view`."""
+    library, dtype = kind_of(tensor, view)
     if library == "torch" and not view.c_contiguous:
         view = plain_view(tensor.detach().contiguous())  # far faster than a memoryview's copy
     return library, dtype, flattened(view, True)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, NoReturn, ParamSpec, Self, TypeVar
 
+from .._core import current_streams, use_streams
 from ._thread import block_on
 
 P = ParamSpec("P")
@@ -105,7 +106,11 @@ def proxy_for(value: Any) -> Any:
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call it on the loop thread, and await what it returns, unless that has a proxy of its own."""
 
+    streams = current_streams()
+
     async def run() -> Any:
+        if streams:
+            use_streams(streams)
         result = function(
             *map(target_of, args), **{name: target_of(value) for name, value in kwargs.items()}
         )
@@ -118,7 +123,10 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if is_new and hasattr(result, "abort"):
             result.abort()
 
-    return proxy_for(block_on(run, discard=discard))
+    try:
+        return proxy_for(block_on(run, discard=discard))
+    finally:
+        streams.clear()  # a listener's handlers inherit the task's context
 
 
 def blocking(factory: Callable[P, Any], _returns: type[ProxyT]) -> Callable[P, ProxyT]:

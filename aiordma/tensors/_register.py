@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from .._core import Device, RegionSet, domain_of, id_of, register_spans
+from .._core import Device, RegionSet, domain_of, id_of, layout_view, may_join, register_spans
 from .._drivers import Access
-from .._engine import Reactor, address_of, dtype_of, next_turn, plain_view
+from .._engine import Reactor, address_of, dtype_of, next_turn
 from .._errors import RdmaError, UnsupportedError
 from .._runtime import Lane, factory, ownership_of
 from ._description import DTYPE, MAX_DEVICES, MAX_TENSORS
@@ -27,6 +27,7 @@ async def register(
     tensors: Mapping[Any, Any] | Iterable[Any],
     *,
     access: Access = LOCAL_ONLY,
+    staging: bool = True,
 ) -> TensorSet:
     """Register tensors where they are. Memory that several of them share is pinned once.
 
@@ -37,10 +38,11 @@ async def register(
         tensors: By name, as in a state dict; or a list, whose names are `"0"`, `"1"` and so on.
             Each is a DLPack tensor, a NumPy array or a buffer, with any strides.
         access: `REMOTE_READ` lets a peer `pull` from the set, and `REMOTE_WRITE` lets it `push`.
+        staging: Whether CUDA tensors that the NIC cannot reach may be copied through host memory.
 
     Raises:
         TypeError, ValueError: One is no tensor, or is read-only with write access asked for.
-        UnsupportedError: One is in a GPU's memory.
+        UnsupportedError: One is on a GPU that is not NVIDIA's, or needs `staging`.
         RdmaError: They cannot be pinned, most often for the locked-memory limit.
         ClosedError: The device is closed.
     """
@@ -63,7 +65,8 @@ async def register(
         raise ValueError(f"{quoted(found.read_only)} is read-only, so it cannot have {access!r}")
     spans, span_of = await found.spans(reactor)
     with ExitStack() as undo:
-        regions = await _register_on(devices, spans, access, found.read_only is not None, undo)
+        readonly = found.read_only is not None
+        regions = await _register_on(devices, spans, access, readonly, staging, undo)
         devices = [region.device for region in regions]
         rkeys, lkeys = array("I"), array("I")
         for region in regions:  # an empty tensor has no memory, and its span is the -1st
@@ -72,9 +75,8 @@ async def register(
         ids = list(map(id_of, devices))
         layout = Layout(names, found.forms, found.form_of, found.addrs, rkeys, lkeys, ids)
         if len(devices) > 1:
-            extents = [span[:2] for span in spans]
             homes, home_of = await runtime.workers.run(
-                Lane.CONTROL, lambda: find_homes(devices, extents, span_of)
+                Lane.CONTROL, lambda: find_homes(devices, spans, span_of)
             )
             layout = replace(layout, homes=homes, home_of=home_of)
         undo.pop_all()
@@ -100,13 +102,16 @@ async def _register_on(
     spans: list[tuple[int, int, Any]],
     access: Access,
     readonly: bool,
+    staging: bool,
     undo: ExitStack,
 ) -> list[RegionSet]:
     """A device whose NIC has been removed is left out, unless that leaves none."""
     regions: list[RegionSet] = []
     for device in devices:
         try:
-            region = await register_spans(device, spans.copy(), access, readonly=readonly)
+            region = await register_spans(
+                device, spans.copy(), access, readonly=readonly, staging=staging
+            )
         except RdmaError:
             if not domain_of(device).adapter.is_removed or (device is devices[-1] and not regions):
                 raise
@@ -159,7 +164,7 @@ class _Found:
         self._extents: list[tuple[int, int]] = []  # each form's lowest offset, and its size
 
     def add(self, name: str, tensor: object) -> None:
-        view = plain_view(tensor)
+        view = layout_view(tensor)
         key = dtype_of(tensor, view), view.itemsize, view.shape or (), view.strides or ()
         number = self._numbers.get(key)
         if number is None:
@@ -194,7 +199,8 @@ class _Found:
             start, size = self._starts[place], self._extents[self.form_of[place]][1]
             if not size:
                 continue
-            if spans and start <= spans[-1][0] + spans[-1][1]:
+            end = spans[-1][0] + spans[-1][1] if spans else -1
+            if start < end or (start == end and may_join(spans[-1][2][-1], self._views[place])):
                 first, length, views = spans[-1]
                 spans[-1] = first, max(length, start + size - first), views
                 views.append(self._views[place])

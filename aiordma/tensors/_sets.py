@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, NamedTuple, NoReturn, Protocol, Self
 
-from .._core import Device, RegionSet, domain_of
+from .._core import Device, MemoryPath, RegionSet, domain_of, posting_directly
 from .._drivers import Access
-from .._engine import byte_view
+from .._engine import byte_view, gpu_memory_of
 from .._errors import ClosedError
 from .._pipe import Lendable
 from ._description import Description, pack, parse
@@ -156,9 +156,20 @@ class TensorSet(NamedTensors, Lendable[RemoteTensorSet]):
         return self._regions[0].access
 
     @property
+    def path(self) -> MemoryPath:
+        """How the NIC reaches its CUDA tensors, as `Region.path`; of several NICs, the worst."""
+        paths = [region.path for region in self._regions]
+        return max(paths, key=("host", "dmabuf", "peermem", "staged").index)
+
+    async def synchronize(self) -> None:
+        """As `Region.synchronize`, for a set of CUDA tensors whose own `remote` a peer has."""
+        self._check_open()
+        await next(region for region in self._regions if not region.closed).synchronize()
+
+    @property
     def remote(self) -> RemoteTensorSet:
         """The `RemoteTensorSet` to give to a peer for good. For one call, `lend` the set."""
-        self._check_open()
+        self._check_reachable()
         return RemoteTensorSet(Description(self._layout, self.access))
 
     async def pull(self, connection: Carrier | Rails, theirs: RemoteTensorSet) -> None:
@@ -220,9 +231,15 @@ class TensorSet(NamedTensors, Lendable[RemoteTensorSet]):
         return type(self)(self._registration, layout)
 
     def _for_lease(self) -> tuple[Sequence[RegionSet], Callable[[bytes], RemoteTensorSet]]:
-        self._check_open()
+        self._check_reachable()
         layout, access = self._layout, self.access
         return self._regions, lambda lease: RemoteTensorSet(Description(layout, access, lease))
+
+    def _check_reachable(self) -> None:
+        self._check_open()
+        for region in self._regions:
+            if region.path == "staged" and not region.closed:
+                gpu_memory_of(region).check_reachable()
 
     def _check_open(self) -> None:
         if self.closed:
@@ -234,7 +251,8 @@ class TensorSet(NamedTensors, Lendable[RemoteTensorSet]):
         layout, _, lease = description = self._checked(theirs, is_pull=is_pull)
         if isinstance(connection, Rails):
             bond = bond_of(connection)
-            await move(bond, self._regions, self._layout, description, is_pull=is_pull)
+            async with posting_directly(self._regions, is_pull=is_pull):
+                await move(bond, self._regions, self._layout, description, is_pull=is_pull)
             return
         if len(self._regions) > 1 or len(layout.devices) > 1:
             raise ValueError(

@@ -2,6 +2,7 @@
 #include "model.h"
 
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #undef ibv_reg_mr
 
@@ -95,6 +96,23 @@ static nanoseconds end_of_work(double us, double us_per_mib, size_t nbytes)
     return is_timed() ? clock_now() + (nanoseconds)(1e3 * (us + us_per_mib * nbytes / (1 << 20))) : 0;
 }
 
+static struct ibv_mr *new_mr(struct ibv_pd *pd, void *addr, void *iova, size_t nbytes, int access)
+{
+    uint64_t pinned = counters.pinned_bytes + whole_pages(addr, nbytes);
+    if ((settings.max_pinned && pinned > settings.max_pinned) || counters.mrs == (1 << 24) - 1)
+        return no_object(ENOMEM);
+    struct ibv_mr *mr = allocate(sizeof *mr);
+    uint32_t key = new_key(pd, iova, nbytes, access);
+    *mr = (struct ibv_mr){
+        .context = pd->context, .pd = pd, .addr = addr, .length = nbytes, .lkey = key, .rkey = key};
+    ((struct pd *)pd)->users++;
+    counters.mrs++;
+    counters.registrations++;
+    counters.pinned_bytes = pinned;
+    counters.peak_pinned_bytes = MAX(counters.peak_pinned_bytes, counters.pinned_bytes);
+    return mr;
+}
+
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t nbytes, int access)
 {
     nanoseconds end;
@@ -114,19 +132,7 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t nbytes, int acce
     spin_until(end);
 
     LOCKED;
-    uint64_t pinned = counters.pinned_bytes + whole_pages(addr, nbytes);
-    if ((settings.max_pinned && pinned > settings.max_pinned) || counters.mrs == (1 << 24) - 1)
-        return no_object(ENOMEM);
-    struct ibv_mr *mr = allocate(sizeof *mr);
-    uint32_t key = new_key(pd, addr, nbytes, access);
-    *mr = (struct ibv_mr){
-        .context = pd->context, .pd = pd, .addr = addr, .length = nbytes, .lkey = key, .rkey = key};
-    ((struct pd *)pd)->users++;
-    counters.mrs++;
-    counters.registrations++;
-    counters.pinned_bytes = pinned;
-    counters.peak_pinned_bytes = MAX(counters.peak_pinned_bytes, counters.pinned_bytes);
-    return mr;
+    return new_mr(pd, addr, addr, nbytes, access);
 }
 
 /* verbs.h turns ibv_reg_mr into this. */
@@ -136,14 +142,22 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t nbytes, ui
     return iova == (uintptr_t)addr ? ibv_reg_mr(pd, addr, nbytes, access) : no_object(EOPNOTSUPP);
 }
 
-/* No fd is a dma-buf here. The errno is how programs probe for support. */
+/* A regular file stands for a dma-buf, and its bytes are taken to be at `iova`. The errno for a bad
+ * fd is how programs probe for support. */
 struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t nbytes, uint64_t iova,
                                  int fd, int access)
 {
+    struct stat file;
     LOCKED;
-    if (CONTROL("fd=%d length=%zu access=%d", fd, nbytes, access))
+    if (CONTROL("fd=%d offset=%zu iova=%zu length=%zu access=%d", fd, (size_t)offset, (size_t)iova,
+                nbytes, access))
         return NULL;
-    return no_object(!settings.dmabuf ? EOPNOTSUPP : fd < 0 ? EBADF : EINVAL);
+    if (!settings.dmabuf || fstat(fd, &file))
+        return no_object(settings.dmabuf ? EBADF : EOPNOTSUPP);
+    if (!S_ISREG(file.st_mode) || !nbytes || offset + nbytes > (uint64_t)file.st_size ||
+        (offset ^ iova) % getpagesize())
+        return no_object(EINVAL);
+    return new_mr(pd, (void *)offset, (void *)iova, nbytes, access);
 }
 
 int ibv_dereg_mr(struct ibv_mr *mr)

@@ -1,8 +1,10 @@
 from contextlib import asynccontextmanager
 
 import pytest
+from fake_cuda import FakeCuda
 
 from aiordma import messages, rpc
+from aiordma._core import gpu_copies
 
 
 @pytest.fixture
@@ -38,3 +40,18 @@ def serve(rdma_device):
             yield client
 
     return serving
+
+
+@pytest.fixture
+def cuda(request, monkeypatch):
+    """A fake `libcuda` on which GPU memory takes the test's `path`. Name it before other fixtures.
+
+    Staging moves 8 KiB at a time.
+    """
+    fake = FakeCuda()
+    path = request.getfixturevalue("path") if "path" in request.fixturenames else "staged"
+    fake.nic_has_dmabuf, fake.peermem = path == "dmabuf", path != "staged"
+    fake.install(monkeypatch)
+    monkeypatch.setattr(gpu_copies, "LARGEST_CHUNK", 8 << 10)
+    yield fake
+    fake.close()

@@ -67,7 +67,7 @@ def test_the_optional_fields_of_a_capsule():
 @pytest.mark.parametrize(
     ("fields", "error", "text"),
     [
-        ({"device": 2}, UnsupportedError, "CUDA memory"),
+        ({"device": 2}, UnsupportedError, "CUDA memory, and this call takes only host"),
         ({"device_type": 10}, UnsupportedError, "ROCm memory"),
         ({"major": 2}, TypeError, "DLPack 2"),
         ({"code": 17, "bits": 4}, TypeError, "as uint8"),
@@ -99,8 +99,8 @@ async def test_an_unknown_librarys_tensor_arrives_as_a_numpy_array(serve):
             np.testing.assert_array_equal(
                 await client.call("echo", Foreign(view)), view, strict=True
             )
-        with pytest.raises(UnsupportedError, match="CUDA"):
-            await client.call("echo", Foreign(GRID, device=2))
+        with pytest.raises(UnsupportedError, match="ROCm"):
+            await client.call("echo", Foreign(GRID, device=10))
 
 
 def test_the_wire_format_and_a_peer_without_it():

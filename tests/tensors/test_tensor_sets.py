@@ -284,7 +284,11 @@ async def test_views_take_input_as_it_comes_and_refuse_what_is_out_of_range(rdma
 async def test_register_names_the_tensor_that_it_refuses(rdma_device):
     for given_tensors, error, text in [
         ({"a": numbered(1), "extra": None}, TypeError, "cannot register 'extra': expected"),
-        ({"gpu": Foreign(numbered(1), device=2)}, UnsupportedError, "'gpu': the tensor is in CUDA"),
+        (
+            {"gpu": Foreign(numbered(1), device=10)},
+            UnsupportedError,
+            "'gpu': the tensor is in ROCm",
+        ),
         ({"fixed": b"bytes"}, ValueError, "'fixed' is read-only"),
         ({1: numbered(1), "1": numbered(1)}, ValueError, "must differ"),
         (numbered(2, 2), TypeError, "in a list"),

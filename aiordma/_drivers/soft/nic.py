@@ -96,6 +96,9 @@ class SoftPd:
     def register(self, addr: int, nbytes: int, access: int) -> SoftMr:
         return SoftMr(self._keys, addr, nbytes, access)
 
+    def register_dmabuf(self, fd: int, offset: int, addr: int, nbytes: int, access: int) -> SoftMr:
+        raise os_error(errno.EOPNOTSUPP, "ibv_reg_dmabuf_mr")
+
     def create_qp(
         self,
         send_cq: SoftCq,

@@ -94,6 +94,10 @@ cdef class BorrowedPd(Pd):
         lent(self.guard)
         return Pd.register(self, addr, nbytes, access)
 
+    def register_dmabuf(self, *arguments):
+        lent(self.guard)
+        return Pd.register_dmabuf(self, *arguments)
+
     def create_qp(self, Cq send_cq not None, Cq recv_cq not None, *arguments):
         lent(self.guard)
         lent(send_cq.guard)

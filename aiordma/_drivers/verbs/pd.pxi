@@ -37,6 +37,15 @@ cdef class Pd:
         mr.rkey = mr.mr.rkey
         return mr
 
+    def register_dmabuf(self, int fd, uint64_t offset, uint64_t addr, size_t nbytes, int access):
+        cdef Mr mr = Mr.__new__(Mr)
+        with nogil:
+            mr.mr = ibv.reg_dmabuf_mr(self.pd, offset, nbytes, addr, fd, access)
+        created(mr.mr, "ibv_reg_dmabuf_mr")
+        mr.lkey = mr.mr.lkey
+        mr.rkey = mr.mr.rkey
+        return mr
+
     def create_qp(
         self, Cq send_cq not None, Cq recv_cq not None, capacity, uint8_t port,
         uint16_t pkey_index=0, bint dma_only=False, Srq srq=None,

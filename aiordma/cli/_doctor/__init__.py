@@ -11,6 +11,7 @@ import click
 from .._kinds import is_soft
 from .._options import device_option
 from .finding import Finding, Verdict
+from .gpus import check_gpus
 from .host import check_device_files, check_kernel, check_libraries, check_locked_memory
 from .ports import check_ports
 from .transfer import check_transfer
@@ -25,7 +26,7 @@ def doctor(device: str | None) -> None:
 
     It looks at the libraries, the devices and their files, each port's state, addresses, GIDs and
     MTU, and the locked-memory limit. Then it moves data through each usable device, within this
-    host.
+    host, and finds by which path each would reach each GPU's memory.
 
     The exit status is 0 if nothing failed, and 1 otherwise. A host with no RDMA device fails,
     unless the soft device is asked for.
@@ -49,6 +50,7 @@ def _examine(device: str) -> Iterator[Finding]:
             "To check RDMA, run `aiordma doctor --device hardware`.",
         )
         yield check_transfer(device)
+        yield from check_gpus([device])
         return
     can_load = yield from check_libraries()
     nics = yield from check_kernel(None if device == "hardware" else device)
@@ -56,6 +58,7 @@ def _examine(device: str) -> Iterator[Finding]:
     nics = yield from check_ports(nics if can_load else [])
     yield check_locked_memory()
     yield from map(check_transfer, nics)
+    yield from check_gpus(nics)
 
 
 def _print(finding: Finding) -> None:

@@ -8,7 +8,7 @@ from ..._core import Device, RegionSet
 from ..._drivers import Endpoint
 from ..._engine import Lock, RegionSlice, flattened, plain_view
 from ..._errors import ClosedError, PeerClosedError, RdmaError
-from ..._pipe import MAX_LEASES, Lease, Lendable, parts_of, too_large
+from ..._pipe import MAX_LEASES, Lease, Lendable, parts_of, too_large, wait_for_kernels
 from ..._runtime import Opening, Resource, ownership_of
 from .bond import Bond
 
@@ -144,6 +144,7 @@ class Rails(Resource):
             )
         bond, lender = self._bond, self._session.lender
         bond.check_usable()
+        await wait_for_kernels(bond.runtime, tensors)
         await bond.wait_for(lambda: True)
         parts, make_remote = parts_of(tensors)
         devices = bond.devices
