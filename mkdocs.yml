@@ -20,6 +20,7 @@ nav:
       - messages.md
       - rpc.md
       - tensors.md
+      - gpu.md
       - rails.md
       - broadcast.md
       - services.md
