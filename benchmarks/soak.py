@@ -1,79 +1,33 @@
-"""Mixed, verified traffic with cancellations and reconnects. Fails on wrong data, a hang or growth.
+"""Mixed, verified traffic with cancellations and faults. Fails on wrong data, a hang or growth.
 
-Both ends run on one loop. An operation is a completed work request on a QP, a message, or a call.
+An operation is a completed work request on a QP, a message, a call, an item, a lease or a page.
 """
 
 import argparse
 import asyncio
 import faulthandler
-import gc
 import importlib
 import json
 import logging
-import os
 import random
-import subprocess
 import sys
 import time
 from collections import Counter
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
+from harness.clients import ClientSession
 from harness.report import describe_device, output_file, print_table, progress
-from harness.traffic import Session, SoakError, expect
+from harness.service import serving
+from harness.traffic import GRACE, HOST, SoakError, expect
+from harness.usage import Sample, check_growth, take_sample
 
 import aiordma
 
-LAYERS = ["qp", "messages", "rpc"]
+LAYERS = ["qp", "messages", "rpc", "service", "streams"]
 HANG_SECONDS = 120
 SAMPLES = 20  # at least, and one every SAMPLE_SECONDS
 SAMPLE_SECONDS = 30
-# What may come and go without being a leak. The allocator keeps some of what is freed.
-WARM_SECONDS = 30  # in a shorter run, the allocator is still filling its pools
-SLACK = {"rss_kib": 8192, "python_blocks": 3000, "fds": 0, "tasks": 0, "rdma_resources": 0}
-
-
-class Sample(NamedTuple):
-    """Taken between connections, when all that they held should be free."""
-
-    seconds: int
-    operations: int
-    rss_kib: int
-    python_blocks: int
-    fds: int
-    tasks: int
-    rdma_resources: int
-
-
-def take_sample(seconds: float, operations: int, device: str) -> Sample:
-    gc.collect()
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return Sample(
-        seconds=round(seconds),
-        operations=operations,
-        rss_kib=pages * os.sysconf("SC_PAGE_SIZE") // 1024,
-        python_blocks=sys.getallocatedblocks(),
-        fds=len(os.listdir("/proc/self/fd")),
-        tasks=len(asyncio.all_tasks()),
-        rdma_resources=0 if device == "soft" else kernel_resources(device),
-    )
-
-
-def kernel_resources(device: str) -> int:
-    [counts] = json.loads(subprocess.check_output(["rdma", "-j", "resource", "show", device]))
-    return sum(counts.get(kind, 0) for kind in ("pd", "cq", "qp", "cm_id", "mr", "ctx"))
-
-
-def check_growth(samples: list[Sample]) -> None:
-    """The first quarter warms up. A leak lifts even the lowest of the last above all the second."""
-    quarter = len(samples) // 4
-    for name, slack in SLACK.items():
-        if name in ("rss_kib", "python_blocks") and samples[-1].seconds < WARM_SECONDS:
-            progress(f"too short a run to judge {name}")
-            continue
-        early = max(getattr(sample, name) for sample in samples[quarter : 2 * quarter])
-        late = min(getattr(sample, name) for sample in samples[-quarter:])
-        expect(late <= early + slack, f"{name} grew from {early:,} to {late:,}")
 
 
 class Complaints(logging.Handler):
@@ -87,6 +41,30 @@ class Complaints(logging.Handler):
         self.first = self.first or self.format(record)
 
 
+async def serve(hosts: list[str], device: str | None) -> None:
+    """Serve until standard input ends."""
+    logging.root.addHandler(complaints := Complaints())
+    async with serving(hosts, device) as port:
+        print(port, flush=True)
+        await asyncio.to_thread(sys.stdin.read)
+    expect(not complaints.first, f"an error was logged: {complaints.first}")
+
+
+@asynccontextmanager
+async def on_the_peer(hosts: list[str]) -> AsyncIterator[int]:
+    command = "lab-peer", sys.executable, __file__, "--serve", ",".join(hosts)
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe)
+    assert process.stdin is not None
+    assert process.stdout is not None
+    try:
+        yield int(await process.stdout.readline())
+    finally:
+        process.stdin.close()
+        await process.wait()
+    expect(process.returncode == 0, "the server on the other host failed")
+
+
 class Soak:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments = arguments
@@ -94,11 +72,26 @@ class Soak:
         self.done: Counter[str] = Counter()
         self.events: Counter[str] = Counter()
         self.samples: list[Sample] = []
+        self.peer_samples: list[Sample] = []
 
     async def run(self) -> None:
-        logging.root.addHandler(complaints := Complaints())
         async with aiordma.open_device(self.arguments.device) as device:
             self.device = device.name
+        self.hosts = self.arguments.peer or [HOST]
+        server = on_the_peer(self.hosts) if self.arguments.peer else serving([HOST], self.device)
+        async with (
+            server as port,
+            aiordma.rpc.connect(
+                self.hosts[0], port, device=self.device, cancel_grace=GRACE
+            ) as self.control,
+        ):
+            await self._run_epochs()
+        check_growth(self.samples)
+        if self.peer_samples:
+            check_growth(self.peer_samples)
+
+    async def _run_epochs(self) -> None:
+        logging.root.addHandler(complaints := Complaints())
         start, epoch, sampled_share, sampled_seconds = time.monotonic(), 0, 0.0, 0.0
         while sampled_share < 1 or len(self.samples) < 4:
             await self._epoch(epoch := epoch + 1)
@@ -111,9 +104,11 @@ class Soak:
                 or seconds >= sampled_seconds + SAMPLE_SECONDS
             ):
                 sampled_share, sampled_seconds = share, seconds
-                self.samples.append(sample := take_sample(seconds, operations, self.device))
+                self.samples.append(sample := take_sample(round(seconds), operations, self.device))
                 progress(f"{min(share, 1):4.0%} {sample}")
-        check_growth(self.samples)
+                if self.arguments.peer:
+                    theirs = await self.control.call("sample", *sample[:2], returns=Sample)
+                    self.peer_samples.append(theirs)
 
     async def _epoch(self, number: int) -> None:
         """A session of each layer, side by side."""
@@ -121,7 +116,9 @@ class Soak:
         tasks = []
         for layer in self.arguments.only:
             seed = f"{self.arguments.seed} {number} {layer}"
-            session = Session(self.device, seed, self.done, self.events)
+            session = ClientSession(
+                self.device, seed, self.done, self.events, self.hosts, self.control
+            )
             tasks.append(asyncio.create_task(getattr(session, layer)(), name=layer))
         ended, stuck = await asyncio.wait(
             tasks, timeout=HANG_SECONDS, return_when=asyncio.FIRST_EXCEPTION
@@ -136,8 +133,9 @@ class Soak:
     def report(self) -> None:
         arguments, total = self.arguments, self.done.total()
         print(f"{describe_device(self.device)}, {arguments.loop}, seed {arguments.seed}.\n")
-        print_table(Sample._fields, [[f"{n:,}" for n in sample] for sample in self.samples])
-        print()
+        for samples in filter(None, (self.samples, self.peer_samples)):
+            print_table(Sample._fields, [[f"{n:,}" for n in sample] for sample in samples])
+            print()
         mix = [(kind, f"{n:,}", f"{n / total:.1%}") for kind, n in self.done.most_common()]
         print_table(("operations", "count", "share"), [*mix, ("all", f"{total:,}", "")])
         print("\nBesides:", ", ".join(f"{n:,} {kind}" for kind, n in sorted(self.events.items())))
@@ -146,6 +144,10 @@ class Soak:
             saved = {"device": self.device, "seed": arguments.seed, "samples": samples}
             counts = {"operations": self.done, "events": self.events}
             arguments.json.write_text(json.dumps(saved | counts, indent=1))
+
+
+def with_commas(text: str) -> list[str]:
+    return text.split(",")
 
 
 def main() -> None:
@@ -159,15 +161,21 @@ def main() -> None:
     )
     add("--device", help="by default AIORDMA_DEVICE")
     add("--loop", choices=["asyncio", "uvloop"], default="uvloop")
-    add("--only", type=lambda text: text.split(","), default=LAYERS, help=",".join(LAYERS))
+    add("--peer", type=with_commas, metavar="HOSTS", help="serve on the lab's second host, there")
+    add("--serve", type=with_commas, help=argparse.SUPPRESS)
+    add("--only", type=with_commas, default=LAYERS, help=",".join(LAYERS))
     add("--json", type=output_file, metavar="PATH", help="save the samples here")
     arguments = parser.parse_args()
     if not set(arguments.only) <= set(LAYERS) or arguments.seconds <= 0:
         parser.error(f"--only takes {', '.join(LAYERS)}, and --seconds a positive number")
+    run = importlib.import_module(arguments.loop).run
+    if arguments.serve:
+        run(serve(arguments.serve, arguments.device))
+        return
     progress(f"seed {arguments.seed}")
     soak = Soak(arguments)
     try:
-        importlib.import_module(arguments.loop).run(soak.run())
+        run(soak.run())
     finally:
         if soak.device:
             soak.report()

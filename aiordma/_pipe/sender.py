@@ -258,7 +258,7 @@ class Sender:
         return part
 
     def _next_change(self, turn: Turn) -> Awaitable[None]:
-        """What to await before looking again. Raises if the pipe has ended or a region is closed."""
+        """Await this before looking again. Raises if the pipe has ended or a region is closed."""
         if self._ending.error:
             raise self._ending.failure()
         if turn.error is not None:

@@ -132,13 +132,15 @@ class Session:
         for _ in range(self.random.randint(0, most)):
             await asyncio.sleep(0)
 
-    async def _attempt(self, kind: str | None, job: Job, count: int = 1) -> Any:
+    async def _attempt(
+        self, kind: str | None, job: Job, count: int = 1, odds: float = CANCEL_ODDS
+    ) -> Any:
         """Its result, or `CANCELLED`."""
-        if self.random.random() >= CANCEL_ODDS:
+        if self.random.random() >= odds:
             result = await job
         else:
             task = asyncio.ensure_future(job)
-            await self._turns(3)
+            await self._turns(self.random.choice([3, 3, 30]))
             task.cancel()
             await asyncio.wait([task])
             if task.cancelled():

@@ -83,7 +83,8 @@ def test_roce(tmp_path):
 def test_a_short_soak(tmp_path):
     run("soak.py", "--operations", "1", "--seed", "1", "--json", tmp_path / "saved.json")
     saved = json.loads((tmp_path / "saved.json").read_text())
-    assert {"sends", "batched reads", "atomics", "messages", "calls"} <= set(saved["operations"])
+    kinds = {"sends", "batched reads", "atomics", "messages", "calls", "items", "stream writes"}
+    assert kinds <= set(saved["operations"])
     assert saved["events"]["cancellations"]
 
 
@@ -105,10 +106,10 @@ def test_the_soak_notices_wrong_data(load, monkeypatch):
 
 @pytest.mark.soft
 def test_the_soak_notices_growth_but_not_a_warm_up(load):
-    soak = load("soak")
-    flat = soak.Sample(*[0] * len(soak.Sample._fields))
+    soak = load("harness.usage")
+    flat = soak.Sample(*[0] * len(soak.Sample._fields))._replace(seconds=60)
     soak.check_growth([flat._replace(fds=min(number, 2)) for number in range(8)])
-    with pytest.raises(soak.SoakError, match="fds grew from 3 to 6"):
+    with pytest.raises(load("harness.traffic").SoakError, match="fds grew from 3 to 6"):
         soak.check_growth([flat._replace(fds=number) for number in range(8)])
 
 
@@ -146,6 +147,11 @@ def test_link(tmp_path):
 @pytest.mark.rdma_core
 def test_fairness(tmp_path):
     assert measured(tmp_path, "fairness.py", "--only", "alone,32x256KiB")["bulk", "32x256KiB"] > 0
+
+
+@pytest.mark.rdma_core
+def test_a_send_queue_wraps():
+    assert "send queue: 1," in run("wrap.py", "--operations", "2200000")
 
 
 @pytest.mark.rdma_core
