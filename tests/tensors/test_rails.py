@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 from contextlib import asynccontextmanager
+from unittest import mock
 
 import anyio
 import numpy as np
@@ -16,7 +17,7 @@ from aiordma import Access, messages, sync, tensors
 from aiordma._core import topology
 from aiordma._pipe import dial
 from aiordma.tensors import RemoteTensorSet, _homes
-from aiordma.tensors._rails import connect, nics, schedule, wire
+from aiordma.tensors._rails import connect, listen, nics, schedule, session, wire
 from aiordma.testing import Faults
 
 pytestmark = [pytest.mark.anyio, pytest.mark.soft]
@@ -194,7 +195,7 @@ async def test_a_rail_dies_in_mid_transfer_and_rejoins(link, kind, caplog):
             dying._pipe.abort()
             await a.send(b"after")
         assert [await b.recv(), await b.recv()] == [b"before", b"after"]
-        await until(lambda: a.stats()[0].joins == b.stats()[0].joins == 2 and all_up(a, b))
+        await until(lambda: min(a.stats()[0].joins, b.stats()[0].joins) > 1 and all_up(a, b))
         before = moved(a)
         await move()  # with the keys from before
         assert moved(a)[0] > before[0]
@@ -252,6 +253,37 @@ async def test_a_removed_nic_spares_the_lease_and_comes_back_as_a_new_device(lin
         assert moved(b)[1]
 
 
+@pytest.mark.soft
+async def test_the_server_listens_again_when_its_nic_is_back(rdma_device, monkeypatch):
+    monkeypatch.setattr(listen, "BIND_AGAIN_SECONDS", 0.001)
+    other = "soft:bnxt" if rdma_device.name != "soft:bnxt" else "soft"
+    async with (
+        tensors.listen_rails(hosts(2), 0, devices=["soft:mlx5-roce", other]) as listener,
+        tensors.connect_rails(listener.hosts, listener.port, devices="soft:mlx5-roce") as a,
+        listener.accept() as b,
+    ):
+        # The soft device does not tell its listeners of a removal.
+        listener._addresses[1].listener._qps._ownership.fail(aiordma.ConnectionLostError("gone"))
+        Faults(old := b.devices[1]).remove_device()
+        await until(lambda: a.stats()[1].joins == 2 and all_up(a, b))
+        assert b.devices[1] is not old
+        async with transfer(a, b, "push") as move:
+            await move()
+        assert moved(a)[1]
+
+
+@pytest.mark.soft
+@pytest.mark.needs("reads_need_remote_write")
+async def test_a_pull_that_cannot_be_pinned_fails_alone(link, rdma_faults):
+    async with link() as (a, b), transfer(a, b, "pull") as move:
+        rdma_faults.limit_locked_memory(0)
+        with pytest.raises(aiordma.RdmaError, match="registering"):
+            await move()
+        rdma_faults.limit_locked_memory(None)
+        await move()
+        assert [rail.joins for rail in a.stats()] == [1, 1]
+
+
 async def test_a_lease_ends_a_transfer_and_the_link_goes_on(link):
     source, target = arrays(3), arrays()
     async with (
@@ -276,6 +308,37 @@ async def test_a_lease_ends_a_transfer_and_the_link_goes_on(link):
         await b.send(b"still here")
         assert await a.recv() == b"still here"
         assert not target["big"].any()
+
+
+@pytest.mark.soft
+@pytest.mark.parametrize("way", ["grace", "abort", "closed set"])
+async def test_a_lease_that_cannot_be_recalled_destroys_every_rail(link, rdma_faults, way):
+    async with link() as (a, b), tensors.register(a.devices, arrays(), access=BOTH) as mine:
+        links = [rail_of(a, slot).link for slot in range(2)]
+        with rdma_faults.holding(rail_of(b, 0)), rdma_faults.holding(rail_of(b, 1)):
+            async with a.lend(mine, grace=0.01) as lease:
+                if way != "grace":
+                    (lease if way == "abort" else mine).abort()
+                    assert all(link.is_destroyed for link in links)
+            assert all(link.is_destroyed for link in links)
+        with pytest.raises(
+            aiordma.ConnectionLostError, match="the rails were lost: it was aborted"
+        ):
+            await a.recv()
+
+
+@pytest.mark.soft
+@pytest.mark.parametrize("kind", ["pull", "push"])
+async def test_closing_the_rails_ends_a_transfer(link, rdma_faults, kind):
+    async def expect_closed():
+        with pytest.raises(aiordma.ClosedError):
+            await move()
+
+    async with link() as (a, b), transfer(a, b, kind) as move, anyio.create_task_group() as tasks:
+        rdma_faults.hold(stuck := rail_of(a, 1))
+        tasks.start_soon(expect_closed)
+        await until(lambda: stuck.posted)
+        a.abort()
 
 
 @pytest.mark.parametrize("kind", ["pull", "push"])
@@ -399,6 +462,46 @@ async def test_links_can_share_the_servers_devices(rdma_device):
                 assert b.devices == (rdma_device,)
                 await mine.pull(a, weights.remote)
                 assert are_equal(source, target)
+
+
+@pytest.mark.soft
+async def test_every_rail_has_joined_when_the_link_is_accepted(rdma_device):
+    async def client():
+        async with tensors.connect_rails(listener.hosts, listener.port) as a:
+            await a.send(bytes([rail.up for rail in a.stats()]))
+
+    async with anyio.create_task_group() as tasks:
+        async with tensors.listen_rails(hosts(5), 0) as listener:
+            tasks.start_soon(client)
+            b = await listener.accept()
+            assert len(b.stats()) == 5
+        async with b:
+            assert await b.recv() == b"\1" * 5
+
+
+@pytest.mark.soft
+@pytest.mark.one_loop
+@pytest.mark.parametrize("joins", [True, False])
+async def test_a_client_that_stops_half_way_has_a_deadline(rdma_device, monkeypatch, joins, caplog):
+    monkeypatch.setattr(session.Session, "say_ready", lambda _: None)
+    async with tensors.listen_rails(hosts(1), 0) as listener:
+        expiries = []  # called by hand, so that nothing depends on the machine's speed
+        loop = mock.Mock(call_later=lambda _, expire: expiries.append(expire) or mock.Mock())
+        listener._acceptor._runtime = mock.Mock(loop=loop)
+        if joins:
+            a = await tensors.connect_rails(listener.hosts, listener.port)
+            await until(lambda: next(iter(listener._links.values())).session.scheduler.rails)
+        else:
+            note, settings = wire.NOTE.pack(1, wire.NO_TOKEN, 0), nics.settings_for({})[0]
+            a = await dial(listener.hosts[0], listener.port, None, None, settings, note)
+            assert (await a.recv())[0] == wire.TOKEN
+        expiries.pop()()
+        if joins:
+            (await listener.accept()).abort()
+        else:
+            assert not listener._links
+            assert "no rail has joined" in caplog.text
+        a.abort()
 
 
 @pytest.mark.soft

@@ -243,6 +243,18 @@ def test_a_push_does_not_end_until_the_target_has_fenced_the_dead_rail():
     world.run()  # they find the QP destroyed; `land` would fail
 
 
+def test_a_lost_slice_is_not_posted_again_under_a_lease_that_has_ended():
+    world = World(2)
+    transfer = world.start(0, memory := Memory(2), is_push=True, is_lent=True)
+    posted, (lender, slot, _) = list(memory.rails), world.leases[0]
+    lender.lender.recall(slot)
+    world.wires[1].deliver()
+    world.wires[2].packets.clear()
+    world.wires[2].is_broken = True
+    world.run()
+    assert (type(transfer.error), memory.rails, world.over) == (LeaseEndedError, posted, {memory})
+
+
 def test_a_slow_rail_takes_less():
     world = World(2)
     transfer = world.start(0, memory := Memory(400), is_push=False)

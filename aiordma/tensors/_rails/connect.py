@@ -125,8 +125,9 @@ async def _join_all(
     if not session.their_devices:
         raise _connect_error(bond, dialers)
     for dialer in dialers:
-        if dialer.slot.rail is None:
+        if dialer.slot.rail is None and dialer.slot.cause is not None:
             logger.warning("%r starts without a rail: %s", bond, dialer.slot.cause)
+    session.say_ready()
 
 
 def _connect_error(bond: Bond, dialers: "list[_Dialer]") -> ConnectError:

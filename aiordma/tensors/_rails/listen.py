@@ -77,7 +77,7 @@ class RailsListener(Resource):
 
     @factory
     async def accept(self) -> Rails:
-        """Wait for a link with its first rail. The others join it later. Cancelling loses none.
+        """Wait for a link whose client has tried each of its rails. Cancelling loses none.
 
         Raises:
             ClosedError: The listener is closed.
@@ -187,7 +187,7 @@ class RailsListener(Resource):
             pipe.abort()
 
     def _begin_link(self, pipe: MessagePipe) -> None:
-        """Open the link's devices and send its token. It is accepted with its first rail."""
+        """Open the link's devices and send its token. Accept it when its client is ready."""
         nics = [Nic(self._runtime, given) for given in self._nics]
         bond = Bond(self._runtime, nics, self._settings, self._max_size)
         token = secrets.token_bytes(len(wire.NO_TOKEN))
@@ -199,25 +199,28 @@ class RailsListener(Resource):
             with suppress(RdmaError):  # then no rail comes, and the deadline ends the link
                 await pipe.send(wire.TOKEN_FRAME.pack(wire.TOKEN, token))
 
+        def finish() -> None:
+            pipe.abort()
+            acceptor.finish(bond, bond)
+
         def on_change() -> None:
             if bond.session.error is not None:
                 links.pop(token, None)
                 acceptor.reject(bond)
-            elif bond.session.scheduler.rails and acceptor.is_pending(bond):
-                pipe.abort()
-                acceptor.finish(bond, bond)
+            elif bond.session.peer_is_ready and acceptor.is_pending(bond):
+                finish()
 
-        def log_rejection() -> None:
-            seconds = self._handshake_timeout
-            logger.warning(
-                "%r turned %s away: no rail in %g seconds", self, pipe.peer.host, seconds
-            )
+        def on_late() -> None:
+            if bond.session.scheduler.rails:  # the client is waiting for one that does not answer
+                finish()
+            else:
+                logger.warning("%r turned %s away: no rail has joined", self, pipe.peer.host)
 
         links[token] = bond
         bond.take_token(token, is_client=False)
         bond.on_change = on_change
         ownership_of(bond).own(pipe.ownership)
-        acceptor.begin(bond, log_rejection)
+        acceptor.begin(bond, on_late)
         bond.spawn(send_token)
 
     # Closing.
@@ -264,7 +267,7 @@ async def listen_rails(
         port: The port on all of them. 0 or None picks a free one; see `RailsListener.port`.
         devices: One for each host. With open `Device`s, all links share them, so that tensors are
             registered once and every client can reach them. By default each link has its own.
-        backlog: Links that have no rail yet, or are not yet accepted. Further clients are rejected.
+        backlog: Links that are still joining, or are not yet accepted. Further clients are rejected.
         handshake_timeout: Seconds that a client has for each handshake, and for its first rail.
         **options: See `messages.ConnectionOptions`. They hold for every rail.
 

@@ -33,6 +33,7 @@ class Session:
         error: Why it has ended. It is set only once every QP is destroyed.
         max_size: The largest message that the peer takes.
         their_devices: By slot, the id of the peer's device on the last rail that was up.
+        peer_is_ready: The client has tried each of its rails once.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class Session:
         self.error: RdmaError | None = None
         self.max_size = 0
         self.their_devices: dict[int, int] = {}
-        self.is_closing = False
+        self.is_closing = self.peer_is_ready = False
         self.scheduler = Scheduler(self._no_rail, on_change)
         self.messages = Stream(wire.MESSAGES, self._send)
         self._control = Stream(wire.CONTROL, self._send)
@@ -88,6 +89,9 @@ class Session:
             self.destroy(rail, "the peer gave it up as it was joining")
         else:
             rail.send(wire.RAIL_FRAME.pack(wire.RAIL, rail.device_id, self._our_max_size))
+
+    def say_ready(self) -> None:
+        self._put_control(wire.READY, b"")
 
     def destroy(self, rail: Rail, cause: str) -> None:
         rail.is_failing, rail.cause = True, rail.cause or cause
@@ -221,6 +225,9 @@ class Session:
         if kind == wire.DOWN and len(body) >= wire.DOWN_BODY.size:
             said = body[wire.DOWN_BODY.size :][: wire.CAUSE_BYTES].decode(errors="replace")
             self._on_down(wire.DOWN_BODY.unpack_from(body)[0], said)
+        elif kind == wire.READY:
+            self.peer_is_ready = True
+            self._on_change()
         elif kind == RECALL:
             self._borrower.on_recall(body)
         elif kind == RETURNED:

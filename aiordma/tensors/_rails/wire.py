@@ -30,6 +30,7 @@ LAST = 2
 CONTROL = 1
 DOWN = 3
 CLOSE = 4
+READY = 5
 
 DOWN_BODY = struct.Struct("!Q")  # the rail's number; its cause follows
 LEASE = struct.Struct("!xQIQ")  # in a description: the lender, the slot and the serial
