@@ -63,6 +63,19 @@ cdef class DatagramSender:
         work.ah = handle
         return True
 
+    cdef inline bint has_room_for(self, Work work) noexcept:
+        return self.qp.sends.can_stage_now(1, work.nbytes)
+
+    cdef inline post(self, Work work):
+        """The data is copied, and a completion says nothing of the peer, so nobody waits for it."""
+        cdef SendQueue queue = self.qp.sends
+        queue.submit(work)
+        if work.reactor.left_to_resume:  # other tasks may post too, and this tick then rings
+            queue.ring_now_or_soon()
+        else:
+            queue.ring()
+        work.end()
+
     cdef park(self, Work work, DatagramAddress address):
         cdef dict parked = self.qp.sends.parked
         cdef list works = parked.get(address.host)
@@ -82,14 +95,12 @@ cdef class DatagramSender:
         return works
 
     def try_send(self, data, address):
-        """Send without waiting for the completion. False, with nothing done, if no slot is free."""
+        """As `send`, with no task. False, with nothing done, if it would have to wait."""
         cdef Work work = self.plan(data, address, None)
-        cdef SendQueue queue = self.qp.sends
-        if not queue.can_stage_now(1, work.nbytes):
+        if not self.has_room_for(work):
             return False
         if self.route(work, <DatagramAddress>address):
-            queue.submit(work)
-            queue.ring_now_or_soon()
+            self.post(work)
         return True
 
     def add_handle(self, bytes host not None, size_t handle):
@@ -144,19 +155,26 @@ cdef class DatagramQueues:
     async def send(self, data, address, *, imm=None):
         """Send one datagram to `address`: a buffer, a region slice, or a list of them.
 
-        The data is copied. Nothing says whether it arrives, and an unreachable address is no error;
-        see `resolve`. It waits for our own NIC, and never for a peer. `imm` is a 32-bit number sent
-        beside it. Cancelling never waits, and the datagram then goes whole or not at all.
+        It returns once the data is copied, and waits only while our own send queue is full. Nothing
+        says whether it arrives, and an unreachable address is no error; see `resolve`. `imm` is a
+        32-bit number sent beside it. Cancelling never waits, and it then goes whole or not at all.
 
         Raises:
             ValueError: It is larger than `max_size`.
             ConnectionLostError, CompletionError, ClosedError: The QP has ended.
         """
-        cdef Work work = (<DatagramSender?>self.sender).plan(data, address, imm)
-        if self.sender.route(work, <DatagramAddress>address):
-            await work
+        cdef DatagramSender sender = <DatagramSender?>self.sender
+        sender.qp.reactor.check()
+        checkpoint = sender.qp.progress.pace()
+        if checkpoint is not None:
+            await checkpoint
+        cdef Work work = sender.plan(data, address, imm)
+        if not sender.route(work, <DatagramAddress>address):
+            await new_checkpoint(work.reactor)  # so that a burst lets the handle be made
+        elif sender.has_room_for(work):
+            sender.post(work)
         else:
-            await new_checkpoint(work.reactor)
+            await work
 
     async def recv(self):
         """Wait for the next datagram, and return it as a `Datagram`. Cancelling loses nothing.

@@ -114,6 +114,7 @@ async def test_the_least_recently_used_handle_goes(make):
     for index in 0, 1, 0, 2, 0, 1:
         await server.send(b"x", peers[index].address)
         assert (await peers[index].recv()).source == server.address
+        await until(server._link.has_sent_all)
     assert (server.stats().address_handles, server.stats().address_handles_created) == (2, 4)
     assert len(nic_of(server.device).address_handles) == 2
 
@@ -126,7 +127,7 @@ async def test_a_handle_outlives_the_sends_that_name_it(make, rdma_faults):
             await server.send(b"x", peer.address)
     for peer in peers[:3]:
         assert (await peer.recv()).data == b"x"
-    await server.send(b"completes after those", peers[2].address)
+    await until(server._link.has_sent_all)
     await server.resolve(peers[3].address)
     assert len(nic_of(server.device).address_handles) == 1
 
@@ -137,8 +138,7 @@ async def test_a_cancelled_send_returns_at_once_and_goes_whole_or_not_at_all(mak
     with rdma_faults.holding(a):
         async with a.device.alloc(6) as region, anyio.create_task_group() as tasks:
             region.view[:] = b"posted"
-            tasks.start_soon(a.send, region, b.address)
-            await until(lambda: rdma_faults.held(a))
+            await a.send(region, b.address)  # though it has not completed
             tasks.start_soon(a.send, b"in line", b.address)
             await until(lambda: a._link.counters()["slot_waits"])
             tasks.cancel_scope.cancel()
@@ -162,10 +162,14 @@ async def test_a_failure_delivers_what_came_and_then_its_cause(make, rdma_faults
     await b.send(b"came", a.address)
     await a.resolve(b.address)
     rdma_faults.fail(a, Status.LOC_PROT_ERR)
-    with pytest.raises(aiordma.CompletionError, match="LOC_PROT_ERR"):
-        await a.send(b"x", b.address)
+    await a.send(b"x", b.address)
     assert (await a.recv()).data == b"came"
-    for call in a.recv, lambda: a.resolve(b.address), lambda: a.join("239.47.0.2"):
+    later = (
+        lambda: a.send(b"", b.address),
+        lambda: a.resolve(b.address),
+        lambda: a.join("239.4.7.2"),
+    )
+    for call in a.recv, *later:
         with pytest.raises(aiordma.CompletionError, match="LOC_PROT_ERR"):
             await call()
     rdma_faults.remove_device()
