@@ -20,7 +20,7 @@ from aiordma.tensors import RemoteTensorSet, _homes
 from aiordma.tensors._rails import connect, listen, nics, schedule, session, wire
 from aiordma.testing import Faults
 
-pytestmark = [pytest.mark.anyio, pytest.mark.soft]
+pytestmark = pytest.mark.anyio
 BOTH = Access.REMOTE_READ | Access.REMOTE_WRITE
 QUICK = {"ack_timeout": 0.002, "retries": 1}
 

@@ -267,7 +267,7 @@ async def listen_rails(
         port: The port on all of them. 0 or None picks a free one; see `RailsListener.port`.
         devices: One for each host. With open `Device`s, all links share them, so that tensors are
             registered once and every client can reach them. By default each link has its own.
-        backlog: Links that are still joining, or are not yet accepted. Further clients are rejected.
+        backlog: Links that are still joining, or not yet accepted. Further clients are rejected.
         handshake_timeout: Seconds that a client has for each handshake, and for its first rail.
         **options: See `messages.ConnectionOptions`. They hold for every rail.
 
