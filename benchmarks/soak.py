@@ -24,7 +24,7 @@ from harness.usage import Sample, check_growth, take_sample
 
 import aiordma
 
-LAYERS = ["qp", "messages", "rpc", "service", "streams"]
+LAYERS = ["qp", "messages", "rpc", "service", "streams", "rails"]
 HANG_SECONDS = 120
 SAMPLES = 20  # at least, and one every SAMPLE_SECONDS
 SAMPLE_SECONDS = 30

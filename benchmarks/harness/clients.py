@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from aiordma import Access, RdmaError, rpc, streams, tensors
+from aiordma.tensors._rails import bond_of
 
-from .service import CACHE, LARGEST_ITEM
-from .traffic import BREAK_ODDS, CANCELLED, NOISE, WINDOW, Session, expect, numbered
+from .service import CACHE, LARGEST_ITEM, RAILS_BYTES
+from .traffic import BREAK_ODDS, CANCELLED, GRACE, NOISE, WINDOW, Session, expect, numbered
 
 
 class ClientSession(Session):
@@ -81,6 +82,36 @@ class ClientSession(Session):
         finally:
             writer.close()
             await writer.wait_closed()
+
+    async def rails(self) -> None:
+        """Two rails, of which one at a time is aborted under transfers and messages."""
+
+        async def transfers() -> None:
+            for _ in range(max(1, self.steps // 20)):
+                buffer[:] = data = np.frombuffer(self._noise(RAILS_BYTES), "u1")
+                if await self._attempt("rail pushes", mine.push(rails, theirs)) is CANCELLED:
+                    continue
+                buffer[:] = 0
+                if await self._attempt("rail pulls", mine.pull(rails, theirs)) is not CANCELLED:
+                    expect(np.array_equal(buffer, data), "a pull differs from the push before it")
+
+        port, buffer = (await self.control.call("ports"))["rails"], np.zeros(RAILS_BYTES, "u1")
+        devices = [self.options["device"]] * 2
+        async with (
+            tensors.connect_rails(self.hosts, port, devices=devices, cancel_grace=GRACE) as rails,
+            tensors.register(rails.devices, [buffer]) as mine,
+            asyncio.TaskGroup() as tasks,
+        ):
+            self.events["connections"] += 1
+            theirs = tensors.RemoteTensorSet.from_bytes(await rails.recv())
+            jobs = transfers(), *self._stream("rail messages", rails, rails, 64 << 10)
+            running = [tasks.create_task(job) for job in jobs]
+            await self._turns(10 * self.steps)
+            if all(rail.up for rail in rails.stats()) and not all(job.done() for job in running):
+                self.events["aborted rails"] += 1
+                rail = bond_of(rails).slots[self.random.randrange(2)].rail
+                assert rail is not None
+                rail.abort("the soak aborted it")
 
     async def _repeat(self, step: Callable[..., Awaitable[None]], *args: Any) -> None:
         for _ in range(max(1, self.steps // 4)):

@@ -1,4 +1,4 @@
-"""The soak's long-lived server: an RPC service that is restarted, and an echo of streams."""
+"""The soak's long-lived server: an RPC service that restarts, and echoes on streams and rails."""
 
 import asyncio
 import zlib
@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 import aiordma
-from aiordma import LeaseEndedError, RemoteRegion, rpc, streams, tensors
+from aiordma import Access, ClosedError, LeaseEndedError, RemoteRegion, rpc, streams, tensors
 
 from .traffic import GRACE, NOISE, numbered
 from .usage import Sample, take_sample
 
+RAILS_BYTES = 768 << 10  # three slices
 LARGEST_ITEM = 64 << 10
 # Each layer is (K and V, pages, bytes of a page).
 CACHE = [
@@ -105,6 +106,26 @@ async def _echo_stream(reader: asyncio.StreamReader, writer: asyncio.StreamWrite
     writer.close()
 
 
+async def _serve_link(rails: tensors.Rails) -> None:
+    """Lend a scratch buffer for the link's life, and echo messages."""
+    scratch, access = [np.zeros(RAILS_BYTES, "u1")], Access.REMOTE_READ | Access.REMOTE_WRITE
+    with suppress(ConnectionError, ClosedError):
+        async with (
+            rails,
+            tensors.register(rails.devices, scratch, access=access) as mine,
+            rails.lend(mine) as lease,
+        ):
+            await rails.send(lease.remote.to_bytes())
+            async for message in rails:
+                await rails.send(message)
+
+
+async def _serve_links(listener: tensors.RailsListener) -> None:
+    async with asyncio.TaskGroup() as tasks:
+        async for rails in listener:
+            tasks.create_task(_serve_link(rails))
+
+
 @asynccontextmanager
 async def serving(hosts: list[str], device_name: str | None) -> AsyncIterator[int]:
     """Gives the port of `Control`."""
@@ -119,6 +140,12 @@ async def serving(hosts: list[str], device_name: str | None) -> AsyncIterator[in
         ports["streams"] = (
             await enter(streams.start_server(_echo_stream, host, 0, **options))
         ).port
+        tasks = await enter(asyncio.TaskGroup())
+        links = await enter(
+            tensors.listen_rails(hosts, 0, devices=[device.name] * len(hosts), cancel_grace=GRACE)
+        )
+        ports["rails"] = links.port
+        tasks.create_task(_serve_links(links))
         server = rpc.Server()
         server.add(control)
         yield (await enter(server.listen(host, 0, **options))).port
