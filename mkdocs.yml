@@ -13,6 +13,7 @@ nav:
       - setup.md
       - hardware.md
       - troubleshooting.md
+      - alternatives.md
   - Use:
       - connections.md
       - datagrams.md

@@ -1,4 +1,4 @@
-"""The manual's programs. A Python block that has a text block after it must print that text."""
+"""The manual's programs. Each Python block must print the text block that follows it."""
 
 import re
 import subprocess
@@ -32,29 +32,31 @@ def run(*arguments, **options):
     "page",
     ON_ANY_DEVICE + [pytest.param(page, marks=pytest.mark.soft) for page in ON_THE_SOFT_DEVICE],
 )
-def test_a_page_opens_with_a_program_and_each_prints_what_it_says(page):
+def test_each_program_prints_what_it_says(page):
     blocks = blocks_of(page)
-    assert blocks[0][1], "the first Python block must be a whole program, with its output"
-    codes, outputs = zip(*[block for block in blocks if block[1]], strict=True)
+    codes, outputs = zip(*blocks, strict=True)
+    assert all(outputs), "a Python block must be a whole program, with its output"
     assert run("-Werror", "-c", RUN_EACH, *codes) == "".join(outputs)
 
 
 @pytest.mark.dask
 @pytest.mark.soft
 def test_the_dask_page(tmp_path):
-    code, output = blocks_of("docs/dask.md")[0]
+    [(code, output)] = blocks_of("docs/dask.md")
     (program := tmp_path / "program.py").write_text(code)  # the workers import it
     assert run(program) == output
 
 
 @pytest.mark.pyverbs
 def test_the_pyverbs_page():
-    code, output = blocks_of("docs/pyverbs.md")[0]
+    [(code, output)] = blocks_of("docs/pyverbs.md")
     find_examples = f"import sys; sys.path.append({str(ROOT / 'examples')!r})\n"
     assert run("-c", find_examples + code) == output
 
 
 @pytest.mark.soft
 def test_the_testing_page(tmp_path):
-    (tmp_path / "test_mine.py").write_text(blocks_of("docs/testing.md")[0][0])
-    assert "1 passed" in run("-m", "pytest", "-q", cwd=tmp_path)
+    (tmp_path / "test_mine.py").write_text(
+        "".join(code for code, _ in blocks_of("docs/testing.md"))
+    )
+    assert "4 passed" in run("-m", "pytest", "-q", cwd=tmp_path)
