@@ -5,6 +5,7 @@ where the others belong; elsewhere they are left out, and the summary says so.
 """
 
 import os
+import signal
 
 import pytest
 from helpers import capabilities, on_soft
@@ -22,6 +23,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C need it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Subprocesses, and tests without the fixtures, use the same device.
     os.environ["AIORDMA_DEVICE"] = name = config.getoption("rdma_device") or "soft"
     if "," in name or name == "soft:all":
