@@ -338,7 +338,9 @@ class ServedCall:
         self._is_cancelled, self.deadline = True, None
         if self._description is not None:
             self._description.cancelled = True
-        if self._next_interruption is None and not (let_reply_finish and self._is_sending):
+        if let_reply_finish and self._is_sending:
+            self._dispatcher.framer.give_up(self._id)
+        elif self._next_interruption is None:
             self._interrupt()
 
     def expire(self) -> None:
@@ -396,6 +398,8 @@ class ServedCall:
                     )
             except RdmaError:
                 return  # the connection has ended
+            if not self._reply_is_out:
+                return  # it was given up, and `_on_task_end` answers
         self._forget()
         if not (dispatcher.unanswered or dispatcher.has_ended):
             handlers.make_spare()
@@ -516,6 +520,8 @@ class ServedCall:
                     await dispatcher.framer.send(frame)
                 finally:
                     self._is_sending = False
+                    if isinstance(frame, list):
+                        frame.clear()  # or the generator could not resize or close its buffer
                 if self._is_cancelled:  # while the item was on its way
                     self._is_cut_short = True
                     return

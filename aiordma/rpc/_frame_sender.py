@@ -35,6 +35,10 @@ Part = memoryview | RegionSlice
 OnSent = Callable[[], object] | None
 
 
+class _Unwanted(Exception):
+    """Ends a transfer between two pieces, when no write is posted."""
+
+
 class Ask:
     """A piece for which a place has been asked. `place` stays None if the peer has none."""
 
@@ -63,6 +67,8 @@ class Outgoing:
         self.parts: deque[Part] = deque(
             memoryview(part) if isinstance(part, bytes) else part for part in frame if len(part)
         )
+        self.call_id = HEADER.unpack_from(frame[0])[1]
+        self.is_wanted, self.has_permit = True, False
         self.size = self.left = size_of(frame)
         self.asks: deque[Ask] = deque()
         self.write: Transfer | None = None
@@ -111,12 +117,15 @@ class FrameSender:
         if not self._has_pieces or self._goes_whole(frame, size):
             await self._send_message(frame, on_sent)
             return
-        await self._transfers.acquire()
         self._last_id += 1
         out = self._open[self._last_id] = Outgoing(self._last_id, frame, on_sent, pipe.wait_queue())
         try:
+            await self._transfers.acquire()
+            out.has_permit = True
             for is_copied, nbytes in self._runs_of(out):
                 await (self._copy(out, nbytes) if is_copied else self._write(out))
+        except _Unwanted:
+            return
         except (GeneratorExit, KeyboardInterrupt):
             raise
         except BaseException:
@@ -125,6 +134,12 @@ class FrameSender:
             raise
         finally:
             self._end(out)
+
+    def give_up(self, call_id: int) -> None:
+        """Send no more pieces for a call. Its `send` then returns without calling `on_sent`."""
+        for out in self._open.values():
+            if out.call_id == call_id:
+                out.is_wanted = False
 
     def on_place(self, number: int, body: bytes) -> None:
         out = self._open.get(number)
@@ -191,6 +206,8 @@ class FrameSender:
 
     async def _copy(self, out: Outgoing, nbytes: int) -> None:
         while nbytes:
+            if not out.is_wanted:
+                raise _Unwanted
             step = min(nbytes, self._copied_bytes)
             await self._cover(out, [out.next_header(), *out.take(step)], step)
             nbytes -= step
@@ -209,6 +226,8 @@ class FrameSender:
                 if not pipe.connected:
                     await direct.finish(None)
                 await out.changes.wait()
+            if not out.is_wanted:
+                raise _Unwanted
             assert ask.piece is not None
             if ask.place is None or (ask.pin is None and isinstance(ask.piece, memoryview)):
                 out.parts.appendleft(ask.piece)
@@ -231,7 +250,8 @@ class FrameSender:
         out.asks.append(ask)
         await self._cover(out, HEADER.pack(ASK, out.id) + SIZE.pack(ask.nbytes), 0)
         if isinstance(ask.piece, memoryview):
-            ask.pin = await direct.pin(ask.piece, for_peer=False)
+            with ask.piece[:] as piece:  # or a traceback would keep it exported
+                ask.pin = await direct.pin(piece, for_peer=False)
         return ask.nbytes
 
     def _release(self, ask: Ask) -> None:
@@ -246,11 +266,13 @@ class FrameSender:
         out.parts.clear()
         if self._pipe.runtime.reactor.forked:
             return
+        del self._open[out.id]
+        if not out.has_permit:
+            return
         if out.left:  # it goes before the ASKs and OPENs of those who take our permits
             self._pipe.enqueue(HEADER.pack(ABANDON, out.id), urgent=False)
         while out.asks:
             self._release(out.asks.popleft())
-        del self._open[out.id]
         self._transfers.release()
 
 

@@ -57,6 +57,10 @@ class Framer:
             return self._pipe.send(frame)
         return self.send_in_turn(frame, None)
 
+    def give_up(self, call_id: int) -> None:
+        if self._sender is not None:
+            self._sender.give_up(call_id)
+
     def _get_sender(self) -> FrameSender:
         if self._sender is None:
             self._sender = FrameSender(self._pipe, self.max_calls)

@@ -68,7 +68,12 @@ class Upload:
 
     async def _send(self, item: object) -> None:
         self._call.input_window -= 1
-        await self._caller.framer.send(self._caller.item(self._call.id, item))
+        frame = self._caller.item(self._call.id, item)
+        try:
+            await self._caller.framer.send(frame)
+        finally:
+            if isinstance(frame, list):
+                frame.clear()  # or a traceback would keep the caller's buffers exported
         await self._wait_for_window()
 
     async def _wait_for_window(self) -> None:

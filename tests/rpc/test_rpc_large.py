@@ -183,6 +183,40 @@ async def test_a_call_cancelled_at_any_turn_runs_whole_or_not_at_all(serve):
     assert set(seen) == {True}
 
 
+@pytest.mark.soft
+async def test_the_rest_of_a_cancelled_calls_result_is_not_sent(serve):
+    async def make():
+        return bytes(200 * PIECE_BYTES)
+
+    async with serve(make, echo) as (client, listener):
+        pipe = listener.connections[0]._pipe
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(client.call, "make")
+            await until(lambda: pipe.counters()["writes"] > 2)
+            tasks.cancel_scope.cancel()
+        await until(lambda: not client._caller.calls)
+        assert pipe.counters()["writes"] < 50
+        assert await client.call("echo", 1) == 1
+
+
+@pytest.mark.parametrize("size", [20_000, 100_000], ids=["copied", "written"])
+async def test_a_generator_can_resize_the_buffer_that_it_yielded(serve, size):
+    async def refill():
+        buffer = bytearray()
+        for number in range(3):
+            buffer += bytes([number]) * size
+            yield buffer
+            buffer.clear()
+
+    async def join(items):
+        return b"".join([item async for item in items])
+
+    expected = [bytes([number]) * size for number in range(3)]
+    async with serve(refill, join) as (client, _):
+        assert [item async for item in client.stream("refill")] == expected
+        assert await client.call("join", refill()) == b"".join(expected)
+
+
 async def test_no_memory_for_a_large_value_fails_only_its_call(serve, monkeypatch):
     def no_memory(nbytes, zeroed):
         raise RdmaError("cannot allocate")

@@ -106,7 +106,8 @@ async def test_refusals_do_not_starve_the_replies_of_a_stopping_server(serve, si
             await until(lambda: len(refusals) > 200)
             before = len(refusals)
             may_finish.set()
-            await until(lambda: len(results) == 10 or len(refusals) > before + 1000)
+            # Small frames overtake, so each large reply may wait for a round of refusals.
+            await until(lambda: len(results) == 10 or len(refusals) > before + 5000)
             assert len(results) == 10
         assert set(refusals) == {"aiordma.Unavailable"}
 
