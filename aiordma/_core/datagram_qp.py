@@ -1,11 +1,11 @@
 """Datagram QPs: creating and closing them. Sending and receiving are the engine's."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, Self, TypedDict
 
 from .._arguments import whole_number
 from .._drivers import MULTICAST_QKEY, Capacity, DriverCq, DriverQp, Gid, IPAddress
-from .._engine import DatagramAddress, DatagramQueues, DatagramSender, QueuePair
+from .._engine import Datagram, DatagramAddress, DatagramQueues, DatagramSender, QueuePair
 from .._errors import ClosedError, RdmaError, UnsupportedError
 from .._runtime import Resource, factory, ownership_of
 from .address import MTUS, choose_gid
@@ -113,8 +113,8 @@ class _DatagramControl(QpControl):
 class DatagramQP(DatagramQueues, Resource):
     """An unreliable datagram QP, from `Device.create_datagram_qp`. It talks to any number of peers.
 
-    A datagram may be lost, repeated or overtaken, and never arrives damaged or in part. `aclose`
-    lets unsent datagrams go, for `cancel_grace` at most.
+    A datagram may be lost, repeated or overtaken, and never arrives damaged or in part. Iterating
+    gives datagrams until it is closed. `aclose` lets unsent ones go, for `cancel_grace` at most.
 
     Attributes:
         address: Where peers send to reach it.
@@ -214,6 +214,15 @@ class DatagramQP(DatagramQueues, Resource):
             address_handles_created=self._handles.created,
             pinned_bytes=self._link.pinned_bytes,
         )
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Datagram:
+        try:
+            return await self.recv()
+        except ClosedError:
+            raise StopAsyncIteration from None
 
     def __repr__(self) -> str:
         return f"<DatagramQP {self.address.qp_num} on {self.device.name}>"

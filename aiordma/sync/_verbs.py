@@ -22,7 +22,7 @@ class QP(Closable, of=_core.QP):
     pass
 
 
-class DatagramQP(Closable, of=_core.DatagramQP):
+class DatagramQP(Iterating, of=_core.DatagramQP):
     pass
 
 

@@ -6,7 +6,7 @@ import random
 
 import anyio
 import pytest
-from helpers import PYTHON, child, footprint, read_line
+from helpers import PYTHON, child, footprint, read_line, until
 
 import aiordma
 from aiordma import ClosedError, DatagramAddress
@@ -18,7 +18,9 @@ ECHO = """
 import aiordma.sync
 with aiordma.sync.open_device() as device, device.create_datagram_qp(recv_depth=4) as ud:
     print(ud.address.to_bytes().hex(), flush=True)
-    while (datagram := ud.recv()).data:
+    for datagram in ud:
+        if not datagram.data:
+            break
         ud.send(datagram.data[::-1], datagram.source, imm=datagram.imm)
 """
 
@@ -55,6 +57,22 @@ async def test_an_answer_goes_to_the_source(pair):
     stats, nbytes = a.stats(), 201 + a.max_size
     assert (stats.sends, stats.bytes_sent) == (stats.receives, stats.bytes_received) == (4, nbytes)
     assert (stats.address_handles, stats.address_handles_created, stats.dropped) == (1, 1, 0)
+
+
+@datagrams
+async def test_iterating_ends_when_it_is_closed(pair):
+    async def collect():
+        async for datagram in b:
+            received.append(datagram.data)
+
+    (a, b), received = pair, []
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(collect)
+        await a.send(b"one", b.address)
+        await a.send(b"", b.address)
+        await until(lambda: len(received) == 2)
+        await b.aclose()
+    assert received == [b"one", b""]
 
 
 @datagrams
