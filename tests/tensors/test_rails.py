@@ -18,6 +18,7 @@ from aiordma._core import topology
 from aiordma._pipe import dial
 from aiordma.tensors import RemoteTensorSet, _homes
 from aiordma.tensors._rails import connect, listen, nics, schedule, session, wire
+from aiordma.tensors._rails.nics import checked_hosts
 from aiordma.testing import Faults
 
 pytestmark = pytest.mark.anyio
@@ -157,6 +158,25 @@ async def test_messages_of_any_size_then_an_orderly_close(link):
         assert not b.connected
     with pytest.raises(aiordma.ClosedError):
         await a.recv()
+
+
+@pytest.mark.soft
+async def test_send_waits_for_the_nic_so_that_closing_loses_nothing(link, rdma_faults):
+    async def send_all():
+        for number in range(wire.WINDOW):
+            await a.send(bytes([number]))
+            sent.append(bytes([number]))
+
+    sent = []
+    async with link() as (a, b):
+        async with anyio.create_task_group() as tasks:
+            with rdma_faults.holding(rail_of(b, 0)), rdma_faults.holding(rail_of(b, 1)):
+                tasks.start_soon(send_all)
+                await until(lambda: a._session._carrier.has_unsent)
+                await turns(20)
+                assert len(sent) < wire.WINDOW
+        await a.aclose()
+        assert [message async for message in b] == sent
 
 
 @pytest.mark.soft
@@ -540,6 +560,10 @@ async def test_cancelling_a_connect_at_any_point_leaves_nothing(rdma_device):
 
 @pytest.mark.soft
 @pytest.mark.one_loop
+def test_hosts_as_text():
+    assert checked_hosts("a, b,") == ["a", "b"]
+
+
 async def test_wrong_arguments(link, rdma_device):
     for call, hosts_, options, kind, text in [
         (tensors.connect_rails, [], {}, ValueError, "1 to 64"),

@@ -71,7 +71,7 @@ class Nic:
 def checked_hosts(hosts: Any) -> list[str]:
     """A list, one host, or text with commas between."""
     if isinstance(hosts, str):
-        hosts = [host.strip() for host in hosts.split(",")]
+        hosts = [host.strip() for host in hosts.split(",") if host.strip()] or [""]
     hosts = _listed("hosts", hosts, (str, IPAddress))
     return list(map(str, hosts))
 

@@ -45,9 +45,13 @@ class PipeRail(Rail):
             return
         self._unsent.append(frame)
         if len(self._unsent) == 1:
-            self._pipe.runtime.loop.spawn(self._send_unsent, lambda: None)
+            self._pipe.runtime.loop.spawn(self._send_unsent, self._session.on_sent)
         elif len(self._unsent) > MOST_UNSENT:
             self._session.on_violation(Violation("asks for frames that it does not receive"))
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
 
     async def _send_unsent(self) -> None:
         with suppress(RdmaError):  # `on_end` follows

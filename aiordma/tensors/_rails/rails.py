@@ -67,8 +67,8 @@ class Rails(Resource):
         """Send one message: a buffer, a region slice, or a list of them, joined. It is copied.
 
         It arrives once and in order, whichever rails die, and after the bytes of every `push` that
-        has ended. This waits while the peer has 128 messages or 4 MiB that it has not received.
-        If cancelled, the message goes whole or not at all.
+        has ended. This waits while the peer has 128 messages or 4 MiB that it has not received,
+        and until a NIC has the message. If cancelled, the message goes whole or not at all.
 
         Raises:
             ValueError: It is larger than the peer's `max_size`.
@@ -85,11 +85,11 @@ class Rails(Resource):
             stream, stragglers = session.messages, session.scheduler.stragglers
             await bond.wait_for(lambda: not (stream.waiting or stragglers))
             end = session.send(message)
-            if stream.sent < end:
+            if not session.has_sent(end):
                 await bond.changes.until(
-                    lambda: stream.sent >= end or session.error or session.is_closing
+                    lambda: session.has_sent(end) or session.error or session.is_closing
                 )
-            if stream.sent < end:
+            if not session.has_sent(end):
                 bond.check_usable()
         finally:
             self._sending.release()

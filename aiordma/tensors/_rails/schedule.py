@@ -63,6 +63,11 @@ class Rail:
         """Send it after all that was sent or posted so far. It never waits or raises."""
         raise NotImplementedError
 
+    @property
+    def has_unsent(self) -> bool:
+        """Whether frames given to `send` have yet to reach the NIC."""
+        return False
+
     def destroy(self) -> None:
         """Start destroying the QP. `Session.on_destroyed` follows, but not within this call."""
         raise NotImplementedError

@@ -144,6 +144,14 @@ class Session:
         self.messages.put(wire.LAST, rest)
         return self.messages.sent + len(self.messages.waiting)
 
+    def has_sent(self, end: int) -> bool:
+        """Whether a NIC has the messages up to `end`, so that closing cannot lose them."""
+        carrier = self._carrier
+        return self.messages.sent >= end and not (carrier is not None and carrier.has_unsent)
+
+    def on_sent(self) -> None:
+        self._on_change()
+
     def take(self) -> bytes | None:
         """The next message; None if it has not all arrived. What has arrived leaves the window."""
         while self.messages.inbox:
