@@ -2,6 +2,7 @@
 
 import signal
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import anyio
@@ -209,6 +210,19 @@ async def test_a_process_that_dies_or_hangs_stalls_no_other(group, fate):
             victim.send_signal(signal.SIGKILL)
     assert results[0].received == ("0",)
     assert "lost" in results[0].failed["victim"]
+
+
+async def test_a_timeout_names_those_that_are_late_and_the_next_send_works(group):
+    async with group(2) as (sender, receivers):
+        await send(sender, model(1), results := [], timeout=0.01)
+        assert results[0].received == ()
+        assert results[0].failed == dict.fromkeys("01", "it did not call recv within 0.01 s")
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(partial(send, sender, model(2), results, note=b"next", timeout=600))
+            await until(lambda: all(one._round and one._round.offer.note for one in receivers))
+            for receiver in receivers:
+                tasks.start_soon(receive, receiver, model(0), model(2))
+        assert results[1].received == ("0", "1")
 
 
 async def test_a_cancelled_send_is_withdrawn_and_the_next_works(group, gate):

@@ -423,6 +423,22 @@ async def test_a_lease_begins_after_the_kernels_and_ends_with_a_flush(cuda, path
 
 
 @direct
+async def test_a_broadcast_begins_after_the_kernels(cuda, path):
+    tensor, back = cuda.tensor(zeros(100)), zeros(100)
+    async with (
+        tensors.listen_broadcast("127.0.0.1", 0) as sender,
+        tensors.connect_broadcast(sender.host, sender.port) as receiver,
+        tensors.register(sender.device, {"w": tensor}, access=ALL_ACCESS) as weights,
+        tensors.register(receiver.device, {"w": back}, access=ALL_ACCESS) as mine,
+        anyio.create_task_group() as tasks,
+    ):
+        tensor.fill(7)
+        tasks.start_soon(sender.send, weights)
+        await receiver.recv(mine)
+    assert set(back) == {7}
+
+
+@direct
 async def test_memory_that_a_peer_has_for_good(cuda, path, pair):
     tensor, back = cuda.tensor(zeros(100)).fill(3), bytearray(100)
     async with pair() as (a, b), a.device.register(tensor, access=ALL_ACCESS) as region:

@@ -206,7 +206,7 @@ class BroadcastReceiver(Resource):
         if tensors.closed:
             raise ClosedError("the TensorSet is closed")
         if failure is None or round.has_ended:
-            raise RdmaError("the sender has withdrawn the tensors, as its send was cancelled.")
+            raise RdmaError("the sender has withdrawn the tensors: a cancellation or a timeout.")
         raise failure
 
     async def _read_control(self) -> None:

@@ -8,13 +8,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from ..._arguments import Port, whole_number
+from ..._arguments import Port, time_limit, whole_number
 from ..._cm import addresses_by_nic, resolve
 from ..._core import Device, open_device
 from ..._drivers import Access, select_driver
 from ..._engine import Lock, byte_view
 from ..._errors import RdmaError
-from ..._pipe import ConnectionOptions, MessagePipe, PipeListener, bind
+from ..._pipe import ConnectionOptions, MessagePipe, PipeListener, bind, wait_for_kernels
 from ..._runtime import Resource, current_runtime, factory, ownership_of
 from .._sets import TensorSet
 from . import wire
@@ -108,7 +108,9 @@ class BroadcastSender(Resource):
         await self._changes.until(lambda: len(self._members) >= count or self._acceptor.error)
         self._check_usable()
 
-    async def send(self, tensors: TensorSet, *, note: Any = b"") -> BroadcastResult:
+    async def send(
+        self, tensors: TensorSet, *, note: Any = b"", timeout: float | None = None
+    ) -> BroadcastResult:
         """Send to all the receivers, and wait until each has the tensors, has failed or has gone.
 
         A receiver's failure is no error here: see the result. Cancelling withdraws the tensors, and
@@ -117,6 +119,8 @@ class BroadcastSender(Resource):
         Args:
             tensors: A set or a view, registered on `device` with `Access.REMOTE_READ`.
             note: Up to 16 MiB of bytes that go with them, such as a step's number.
+            timeout: Seconds, from the offer, after which the tensors are withdrawn. Receivers that
+                do not have them by then are in the result's `failed`.
 
         Raises:
             TypeError, ValueError: It is no such set, or the note is too long. Nothing was sent.
@@ -128,20 +132,23 @@ class BroadcastSender(Resource):
         check_tensors(tensors, self.device, "sender")
         if Access.REMOTE_READ not in tensors.access:
             raise ValueError("register the tensors with access=Access.REMOTE_READ")
-        note = byte_view(note, True)
+        note, seconds = byte_view(note, True), time_limit("timeout", timeout)
         if len(note) > wire.MAX_NOTE:
             raise ValueError(f"a note has at most {wire.MAX_NOTE} bytes, not {len(note)}")
         if (turn := self._sending.acquire()) is not None:
             await turn
         try:
-            return await self._send(tensors, bytes(note))
+            return await self._send(tensors, bytes(note), seconds)
         finally:
             self._sending.release()
 
     def __repr__(self) -> str:
         return f"<BroadcastSender on {self.host} port {self.port}>"
 
-    async def _send(self, tensors: TensorSet, note: bytes) -> BroadcastResult:
+    async def _send(
+        self, tensors: TensorSet, note: bytes, seconds: float | None
+    ) -> BroadcastResult:
+        await wait_for_kernels(self._runtime, tensors)
         description = tensors.remote.to_bytes()
         members = dict(self._members)
         piece_bytes = piece_size(tensors.nbytes, max(len(members), 1))
@@ -159,9 +166,14 @@ class BroadcastSender(Resource):
 
         try:
             offers = [functools.partial(offer_to, pipe) for pipe in members.values()]
-            await together(self._runtime, offers)
-            await self._changes.until(lambda: not round.pending)
-            await feed.wait_for_followers()
+            async with self._runtime.loop.timeout(seconds):
+                await together(self._runtime, offers)
+                await self._changes.until(lambda: not round.pending)
+                await feed.wait_for_followers()
+        except TimeoutError:
+            for name, has_begun in round.pending.items():
+                step = "finish" if has_begun else "call recv"
+                round.failed[name] = f"it did not {step} within {seconds:g} s"
         finally:
             for name in round.pending:
                 wire.post(members[name], wire.End(number))
