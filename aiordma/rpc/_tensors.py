@@ -30,8 +30,13 @@ def library_of(value: object) -> str | None:
 
 
 def is_tensor(value: object) -> bool:
-    """Whether it has DLPack. NumPy's arrays are left to `_arrays`."""
-    return hasattr(type(value), "__dlpack__") and library_of(value) != "numpy"
+    """Whether it has DLPack. NumPy's arrays and scalars are left to `_arrays`."""
+    scalar = getattr(sys.modules.get("numpy"), "generic", ())  # has DLPack in NumPy 2.6
+    return (
+        hasattr(type(value), "__dlpack__")
+        and library_of(value) != "numpy"
+        and not isinstance(value, scalar)
+    )
 
 
 def has_tensor_dtype(array: Any) -> bool:
