@@ -14,6 +14,7 @@ import gc
 import itertools
 import mmap
 import os
+import tempfile
 import threading
 import traceback
 import types
@@ -305,7 +306,8 @@ class FakeCuda:
         require(self.attributes[124], NOT_SUPPORTED)
         require((kind, flags) == (1, 0) and not addr % PAGE and not nbytes % PAGE)
         require((found := self.allocation_at(addr, nbytes)) and not found.is_managed)
-        fd = os.memfd_create("dma-buf")
+        with tempfile.TemporaryFile() as file:
+            fd = os.dup(file.fileno())
         os.ftruncate(fd, nbytes)
         self.exports[os.fstat(fd).st_ino] = addr, nbytes
         store(c_int, result, fd)
