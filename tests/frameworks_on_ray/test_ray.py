@@ -3,6 +3,7 @@
 Each test imports what it needs, so that collecting the suite does not.
 """
 
+import contextlib
 import os
 import re
 import warnings
@@ -26,7 +27,7 @@ pytestmark = [
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(tmp_path_factory):
     import ray
     import torch
 
@@ -43,7 +44,8 @@ def cluster():
         def run(self, function, *arguments):
             return function(*arguments)
 
-    with warnings.catch_warnings(action="ignore"):
+    # Ray puts the working directory on its workers' path, where a checkout would hide the package.
+    with contextlib.chdir(tmp_path_factory.mktemp("ray")), warnings.catch_warnings(action="ignore"):
         ray.init(num_cpus=0, include_dashboard=False, object_store_memory=80 << 20)
     try:
         source, reader = Actor.remote(), Actor.remote()
