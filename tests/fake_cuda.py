@@ -306,7 +306,7 @@ class FakeCuda:
         require(self.attributes[124], NOT_SUPPORTED)
         require((kind, flags) == (1, 0) and not addr % PAGE and not nbytes % PAGE)
         require((found := self.allocation_at(addr, nbytes)) and not found.is_managed)
-        with tempfile.TemporaryFile() as file:
+        with tempfile.NamedTemporaryFile(prefix="dma-buf") as file:
             fd = os.dup(file.fileno())
         os.ftruncate(fd, nbytes)
         self.exports[os.fstat(fd).st_ino] = addr, nbytes
