@@ -20,7 +20,8 @@ REMOVE = "rdma link delete rail{0}", f"rdma link add rail{{0}} type {DRIVER} net
 FAULTS = {
     "remove-ours": REMOVE,
     "remove-theirs": tuple(f"lab-peer {command}" for command in REMOVE),
-    "link-down": ("ip link set wire{0} down", "ip link set wire{0} up"),
+    # Soft-RoCE breaks rdma_cm's own QP when its link goes down. Only a new device has a good one.
+    "link-down": ("ip link set wire{0} down", " && ".join(["ip link set wire{0} up", *REMOVE])),
     "drop-all": ("tc qdisc add dev wire{0} root netem loss 100%", "tc qdisc del dev wire{0} root"),
 }
 

@@ -17,9 +17,10 @@ ENDS = Path(__file__).with_name("rails_ends.py")
 FAULTS = ["remove-ours", "remove-theirs", "link-down", "drop-all"]
 
 STATE = "ls /sys/class/infiniband /sys/class/net; ip -4 route"
+# Tunnels, as the kernel would give the addresses of a VLAN or a macvlan to lab0's device too.
 ADD = """
     for n in 0 1; do
-        ip link add wire$n link lab0 type macvlan
+        ip link add wire$n type vxlan id 5$n remote $AIORDMA_LAB_PEER_ADDRESS dstport 4789
         ip address add 10.5$n.0.${AIORDMA_LAB_ADDRESS##*.}/24 dev wire$n
         ip link set wire$n up
         rdma link add rail$n type ${AIORDMA_LAB_DEVICE%0} netdev wire$n
