@@ -571,7 +571,7 @@ async def test_wrong_arguments(link, rdma_device):
         (tensors.connect_rails, "a", {"devices": ["hardware"]}, ValueError, "must name NICs"),
         (tensors.connect_rails, "a", {"device": "soft"}, TypeError, "devices="),
         (tensors.listen_rails, ["::1", "::1"], {}, ValueError, "must all differ"),
-        (tensors.listen_rails, hosts(2), {"devices": "soft"}, ValueError, "one device for each"),
+        (tensors.listen_rails, ["a", "b"], {"devices": "soft"}, ValueError, "one device for each"),
     ]:
         with pytest.raises(kind, match=text):
             await call(hosts_, 1, **options)
