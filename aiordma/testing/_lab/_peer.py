@@ -87,6 +87,8 @@ def _deliver_signals(control: socket.socket, leader: int) -> None:
     try:
         while number := control.recv(1):
             os.killpg(leader, number[0])
+    except OSError:
+        pass  # the caller was killed, or its host has died
     finally:
         if os.waitid(os.P_PID, leader, os.WEXITED | os.WNOWAIT | os.WNOHANG) is None:
             os.killpg(leader, signal.SIGKILL)
