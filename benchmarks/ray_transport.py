@@ -86,13 +86,14 @@ def measure(report, ray, source, reader, sizes, arguments):
     if contenders("growth"):
         progress(f"{arguments.objects} objects")
         ray.get(source.fill.remote(64 << 10))
-        windows, resident = max(arguments.objects // WINDOW, 2), []
+        windows, resident = max(arguments.objects // WINDOW, 4), []
         for _ in range(windows):
             move("aiordma", source.give_new, WINDOW)
             resident.append(sum(now for now, _ in memory()))
-        half = windows // 2
-        grown = max(resident[half:]) - max(resident[:half])
-        report.add(Row("growth", "aiordma"), grown / ((windows - half) * WINDOW))
+        # The last quarter's least against the second's, as malloc may keep a window's tensors.
+        quarter = windows // 4
+        grown = min(resident[-quarter:]) - min(resident[quarter : 2 * quarter])
+        report.add(Row("growth", "aiordma"), grown / ((windows - 2 * quarter) * WINDOW))
 
 
 def main():
