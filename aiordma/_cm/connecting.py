@@ -22,6 +22,9 @@ from .hosts import on_rdma_port, own_addresses, resolve
 from .private_data import checked_private_data, padded, split_mtu_note
 
 RESOLVE_SECONDS = 10.0  # for ARP, or InfiniBand's path query
+# The kernel sends its ARP request before it listens for the reply (`rdma_resolve_ip`). If it misses
+# a quick reply, it finds the neighbour only at the timeout. So the first try has a short one.
+FIRST_RESOLVE_SECONDS = 0.25
 
 
 @factory
@@ -107,12 +110,11 @@ class _Dialer:
 
     async def _dial_from(self, source: str | None, peer: Endpoint) -> QP | None:
         """Connect from `source`, or from any address. None if the route uses the wrong NIC."""
-        connection = CmConnection(await new_id(self.runtime, self.driver), peer, State.NEW)
-        connection.on_change = lambda _: self._changed.wake_all()
+        connection = await self._resolve_address(source, peer, FIRST_RESOLVE_SECONDS)
+        if connection.arp_timed_out:
+            connection = await self._resolve_address(source, peer, RESOLVE_SECONDS)
         cm_id, traffic_class = connection.id.raw, self.settings.traffic_class
         try:
-            await connection.call(lambda: cm_id.resolve_address(source, peer, RESOLVE_SECONDS))
-            await self._wait_past(connection, State.NEW)
             connection.raise_if_ended()
             if self.nic not in (None, cm_id.nic):
                 connection.abort()
@@ -123,6 +125,20 @@ class _Dialer:
         except BaseException:
             connection.abort()
             raise
+
+    async def _resolve_address(
+        self, source: str | None, peer: Endpoint, seconds: float
+    ) -> CmConnection:
+        """Return a new connection, which has its peer's address or has ended."""
+        connection = CmConnection(await new_id(self.runtime, self.driver), peer, State.NEW)
+        connection.on_change = lambda _: self._changed.wake_all()
+        try:
+            await connection.call(lambda: connection.id.raw.resolve_address(source, peer, seconds))
+            await self._changed.until(lambda: connection.state is not State.NEW)
+        except BaseException:
+            connection.abort()
+            raise
+        return connection
 
     async def _handshake(self, connection: CmConnection) -> QP:
         await connection.make_qp(self.device, self.settings)

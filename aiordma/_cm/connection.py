@@ -121,6 +121,7 @@ class CmConnection:
 
     Attributes:
         answer: The event that brought the server's private data.
+        arp_timed_out: Whether it ended because the peer's address was not resolved in time.
         was_established: Whether it got that far, even if it has ended since.
         needs_fence: Whether an orderly close must first read from the peer; see `Link`.
         error: Why it has ended; None if it has not.
@@ -132,7 +133,7 @@ class CmConnection:
         self.peer = peer
         self.state = state
         self.answer: CmEvent | None = None
-        self.was_established = self.needs_fence = False
+        self.arp_timed_out = self.was_established = self.needs_fence = False
         self.error: RdmaError | None = None
         self.qp: QP | None = None
         self.on_change: Callable[[CmConnection], object] = lambda _: None
@@ -239,6 +240,7 @@ class CmConnection:
             self.was_established = step is State.ESTABLISHED
             self.on_change(self)
         if event.type in ENDINGS and self.state is not State.ENDED:
+            self.arp_timed_out = (event.type, event.status) == (Event.ADDR_ERROR, -errno.ETIMEDOUT)
             error = self._error_for(event)
             self._fail(error)
             if self.qp is not None:

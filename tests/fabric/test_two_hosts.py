@@ -67,6 +67,14 @@ async def test_ipv4_ipv6_and_a_name(port):
         await check_a_new_connection(port, host)
 
 
+async def test_a_neighbour_whose_arp_reply_is_slow(port):
+    netem = "tc qdisc add dev lab0 root netem delay 600ms"
+    with changed(there, netem, "tc qdisc del dev lab0 root"):
+        here("ip neigh flush dev lab0")
+        async with aiordma.connect(THERE, port, connect_timeout=60) as qp:
+            assert aiordma.RemoteRegion.from_bytes(await qp.recv())
+
+
 async def test_loss_delay_and_reordering(port):
     netem = "tc qdisc add dev lab0 root netem loss 2% delay 2ms 1ms reorder 5%"
     undo = "tc qdisc del dev lab0 root"
