@@ -218,13 +218,14 @@ cdef class SendQueue:
         cdef Piece* end = work.pieces + work.count
         cdef uint64_t offset = work.next_offset
         cdef uint64_t total = 0, to_stage = 0, length, copy
+        cdef uint64_t longest = min(work.request_bytes or self.max_message, self.max_message)
         cdef bint is_opaque = work.opcode == abi.IBV_WR_RDMA_READ
         cdef bint staged[MAX_SGES]
         cdef int most = self.read_sges if work.opcode == abi.IBV_WR_RDMA_READ else self.sges
         cdef int count = 0, i
 
         while True:
-            length = min(piece.length - offset, self.max_message - total)
+            length = min(piece.length - offset, longest - total)
             if length:  # some NICs read an empty entry as one of 2 GiB
                 request.sges[count] = abi.ibv_sge(piece.addr + offset, length, piece.lkey)
                 staged[count] = piece.staged

@@ -87,7 +87,7 @@ cdef class Slicer:
         while runs > 0 and work.nbytes < end and not strided.is_done():
             run_bytes = (<LoopNest>strided.nests[strided.current]).nbytes
             wanted = (end - work.nbytes - 1) // run_bytes + 1
-            added = strided.expand(work, min(wanted, <uint64_t>runs))
+            added = strided.expand(work, min(wanted, <uint64_t>runs), run_bytes)
             runs -= max(added, RUNS_PER_SLICE // NESTS_PER_SLICE)
         if work.nbytes > end:
             work.pieces[work.count - 1].length -= work.nbytes - end

@@ -6,6 +6,9 @@
 cdef enum:
     RUNS_PER_BATCH = 16384
     BYTES_PER_BATCH = 128 << 20
+    # The peer answers a read in one burst, and after a lost packet sends all the rest again. On
+    # Soft-RoCE between two hosts, a read of 150 MB then makes almost no progress.
+    BYTES_PER_READ = 4 << 20
 
 cdef struct Loop:
     uint64_t count
@@ -120,8 +123,9 @@ cdef class Strided:
     cdef list nests
     cdef Placement* placements
     cdef Py_ssize_t room
-    cdef Py_ssize_t current            # the nest being expanded,
-    cdef uint64_t steps[MAX_DIMENSIONS]  # and how far each of its loops has come
+    cdef Py_ssize_t current              # the nest being expanded,
+    cdef uint64_t steps[MAX_DIMENSIONS]  # how far each of its loops has come,
+    cdef uint64_t offset                 # and how far into a run that is longer than a batch
 
     def __init__(self, Memory memory not None, Py_ssize_t room, bytes lease):
         assert self.placements == NULL
@@ -150,25 +154,33 @@ cdef class Strided:
         cdef Py_ssize_t runs = RUNS_PER_BATCH, first
         add_slice(work, self.memory[:0])  # for its checks, and to hold the memory
         work.count = 0
+        if work.opcode == abi.IBV_WR_RDMA_READ:
+            work.request_bytes = BYTES_PER_READ
         if self.ordered is not None:
             work.hold_buffer(self.ordered)
         if self.lease.serial:
             use_lease(work, self.lease)
         while runs and work.nbytes < BYTES_PER_BATCH and not self.is_done():
             first = work.count
-            runs -= self.expand(work, runs)
+            runs -= self.expand(work, runs, BYTES_PER_BATCH)
             if needs_own_pin(work, self.memory):
                 pin_pieces(work, first, self.memory)
                 if len(work.spans) == BUFFERS_PER_TURN:
                     return
 
-    cdef Py_ssize_t expand(self, Work work, Py_ssize_t most) except -1:
-        """Add up to `most` runs of the current nest's innermost loop, and return how many."""
+    cdef Py_ssize_t expand(self, Work work, Py_ssize_t most, uint64_t longest) except -1:
+        """Add up to `most` runs of the current nest's innermost loop, and return how many.
+
+        Of a run that is over `longest`, it adds the next part. Such a run must be over a batch too.
+        """
         cdef LoopNest nest = <LoopNest>self.nests[self.current]
         cdef Placement at = self.placements[self.current]
         cdef int level, inner = nest.depth - 1
         cdef Loop* loop
         cdef uint64_t step, start = self.steps[inner]
+        cdef uint64_t nbytes = min(nest.nbytes - self.offset, longest)
+        at.local_addr += self.offset
+        at.remote_addr += self.offset
         for level in range(inner):
             loop = &nest.loops[level]
             at.local_addr += step_of(loop.local_pages, self.steps[level]) * loop.local_stride
@@ -183,9 +195,12 @@ cdef class Strided:
             add_run(
                 work, at.local_addr + step_of(loop.local_pages, step) * loop.local_stride, at.lkey,
                 at.remote_addr + step_of(loop.remote_pages, step) * loop.remote_stride, at.rkey,
-                nest.nbytes,
+                nbytes,
             )
-        work.nbytes += count * nest.nbytes
+        work.nbytes += count * nbytes
+        self.offset = (self.offset + nbytes) % nest.nbytes
+        if self.offset:
+            return count
         self.steps[inner] += count
         level = inner
         while level >= 0 and self.steps[level] == nest.loops[level].count:

@@ -28,6 +28,7 @@ cdef class Work(Waiter):
     cdef int outstanding          # requests in the send queue
     cdef uint64_t nbytes, operand, swap, old_value
     cdef uint64_t most_bytes      # while planning: past this size, it will be refused
+    cdef uint64_t request_bytes   # if not 0, the most for each request
     cdef size_t ah                # a datagram's address handle
     cdef uint32_t imm, remote_qp_num, remote_qkey
     cdef bint has_imm, is_write, is_done, has_failed, is_claimed

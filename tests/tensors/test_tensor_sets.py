@@ -185,6 +185,21 @@ async def test_more_runs_than_a_batch_holds(qp_pair):
 
 
 @pytest.mark.soft
+@pytest.mark.one_loop
+async def test_a_long_run_is_pulled_in_short_requests_and_several_batches(qp_pair):
+    a, b = qp_pair
+    length = (128 << 18) + 3  # a batch, and 12 bytes
+    source = np.arange(2 * length + 2, dtype=np.int32).reshape(2, -1)[:, 1:]
+    target = np.zeros((2, length), np.int32)
+    async with both(a, b, [target], [source]) as (mine, theirs):
+        before = driver_qp(a).requests_posted
+        await mine.pull(a, theirs)
+        assert driver_qp(a).requests_posted - before == 2 * (128 // 4 + 1)
+    assert a.stats().reads == 3
+    assert np.array_equal(target, source)
+
+
+@pytest.mark.soft
 async def test_shared_memory_is_pinned_and_moved_once_and_neighbours_merge(qp_pair):
     def model():
         flat, tied = numbered(100), numbered(10)
