@@ -1,7 +1,6 @@
 """The soak's sessions: connect, exchange verified traffic with cancellations, close or break."""
 
 import asyncio
-import os
 import random
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
@@ -14,7 +13,7 @@ from aiordma import QP, Access, ClosedError, ConnectionLostError, Pages, PeerClo
 
 Job = Coroutine[Any, Any, Any]
 HOST = "127.0.0.1"
-NOISE = os.urandom(1 << 20)
+NOISE = random.Random(0).randbytes(1 << 20)  # the same in the server's process
 END = b""
 CANCELLED: Final = object()
 CANCEL_ODDS = 0.03
