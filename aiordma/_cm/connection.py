@@ -257,7 +257,8 @@ class CmConnection:
                 data = padded(data, MAX_REJECT_DATA)
             return connect_error(self.peer, _reason_for(event), _ERRNOS.get(event.type), data)
         where = f"{self.peer.host} port {self.peer.port}"
-        if event.type == Event.DISCONNECTED:
+        # A server that closes before it has seen our confirmation sends a rejection.
+        if event.type == Event.DISCONNECTED or _is_servers_rejection(event):
             message = f"the peer at {where} closed the connection, or its process ended"
             if self.qp is not None and self._is_iwarp:
                 message += f". {IWARP_REFUSALS}"

@@ -49,6 +49,8 @@ def cluster(tmp_path_factory):
         ray.init(num_cpus=0, include_dashboard=False, object_store_memory=80 << 20)
     try:
         source, reader = Actor.remote(), Actor.remote()
+        # Ray registers the transport in the background, and only a method that uses it waits.
+        ray.wait([actor.make.remote(lambda: None) for actor in (source, reader)], num_returns=2)
         yield SimpleNamespace(ray=ray, torch=torch, source=source, reader=reader, kind=Actor)
     finally:
         ray.shutdown()

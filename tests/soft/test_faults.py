@@ -286,6 +286,19 @@ async def test_each_cm_event_in_each_state(monkeypatch, state, caplog):
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
+async def test_a_rejection_after_the_handshake_is_the_peers_close(monkeypatch):
+    """The kernel sends one if the server closes before it has seen the client's confirmation."""
+    ids, establish = [], soft_cm.SoftCmId.establish
+    monkeypatch.setattr(soft_cm.SoftCmId, "establish", lambda id: ids.append(id) or establish(id))
+    async with (
+        aiordma.listen("127.0.0.1", 0) as listener,
+        aiordma.connect("127.0.0.1", listener.port) as client,
+    ):
+        ids[0]._report(CmEventType.REJECTED, cm.REJECTED_BY_PEER)
+        with pytest.raises(aiordma.PeerClosedError):
+            await client.recv()
+
+
 async def test_a_stale_completion_matches_no_new_work(rdma_device, rdma_faults):
     async with rdma_device.create_cq() as cq:
         async with connected_pair(cq=cq) as (a, _):
