@@ -255,6 +255,7 @@ async def test_a_finalizer_on_another_thread_ends_a_transport(ending):
         reader, _writer = await accepted.get()
         held = [Owner(transport)]
         await asyncio.to_thread(lambda: (held.clear(), gc.collect()))
+        await turns(1)  # in new Pythons, `to_thread` does not yield if its thread is already done
         assert transport.is_closing()
         if ending == "close":
             assert await reader.read() == bytes(100_000)

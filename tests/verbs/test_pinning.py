@@ -8,7 +8,7 @@ from helpers import PYTHON
 pytestmark = pytest.mark.verbs
 
 PRELUDE = """
-import asyncio, os, resource, aiordma
+import asyncio, os, resource, threading, aiordma
 from aiordma import messages
 
 def fork_and_use(buffer):
@@ -45,17 +45,25 @@ def test_a_child_forked_during_a_send_can_read_the_message():
 
 
 def test_a_child_forked_during_or_after_a_registration_can_read_the_buffer():
-    statuses = run("""
+    assert run("""
+        from aiordma._core.pins import Pin
+        register, began, forked = Pin.register, threading.Event(), threading.Event()
+
+        def register_until_forked(*arguments):
+            began.set()
+            register(*arguments)
+            forked.wait()
+
         async with aiordma.open_device() as device:
+            Pin.register = register_until_forked
             buffer = bytearray(b"x" * (6 << 20))
             registering = asyncio.ensure_future(device.register(buffer))
-            while not registering.done():
-                await asyncio.sleep(0)
+            await asyncio.to_thread(began.wait)
+            print(fork_and_use(buffer), flush=True)
+            forked.set()
+            async with await registering:
                 print(fork_and_use(buffer), flush=True)
-            await registering.result().aclose()
-    """)
-    assert len(statuses) > 1
-    assert set(statuses) == {"0"}
+    """) == ["0", "0"]
 
 
 @pytest.mark.lab_root
