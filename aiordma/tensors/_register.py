@@ -92,7 +92,9 @@ def _checked_devices(given: Any) -> list[Device]:
         if not (len(devices) > 1 and domain_of(device).adapter.is_removed):
             domain_of(device).check_usable()
     devices = list(dict.fromkeys(devices))
-    if not 0 < len(devices) <= MAX_DEVICES:
+    if not devices:
+        raise ValueError("no device was given. Rails have none once closed, or with no NIC left.")
+    if len(devices) > MAX_DEVICES:
         raise ValueError(f"a set is registered on 1 to {MAX_DEVICES} devices, not {len(devices)}")
     return devices
 

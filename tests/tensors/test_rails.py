@@ -585,6 +585,8 @@ async def test_wrong_arguments(link, rdma_device):
             await mine.pull(qp, mine.remote)
         with pytest.raises(TypeError, match="lend a TensorSet"):
             await a.lend(region)
+    with pytest.raises(ValueError, match="Rails have none once closed"):
+        await tensors.register(a.devices, arrays())
 
 
 def test_blocking():

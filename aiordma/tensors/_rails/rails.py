@@ -55,7 +55,7 @@ class Rails(Resource):
 
     @property
     def devices(self) -> tuple[Device, ...]:
-        """Where to register tensors: one for each NIC. It changes only if a NIC is removed."""
+        """Where to register tensors: one for each NIC. A device drops out if closed or removed."""
         return self._bond.devices
 
     @property
